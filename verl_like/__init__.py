@@ -1,0 +1,1 @@
+"""Fast, exact reinforcement learning post-training for language models."""

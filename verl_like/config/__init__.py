@@ -1,0 +1,1 @@
+"""Settings: the schema, verl's spellings, and checks."""

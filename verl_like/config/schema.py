@@ -1,0 +1,339 @@
+"""Every setting, with its type, default and meaning. The config reference is generated from this file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def _negative_as_none(value: Any) -> Any:
+    return None if isinstance(value, int) and value < 0 else value
+
+
+def _zero_as_none(value: Any) -> Any:
+    return None if value == 0 else _negative_as_none(value)
+
+
+Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+# verl spells "off" as -1 or 0.
+OptionalCount = Annotated[PositiveInt | None, BeforeValidator(_zero_as_none)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+Estimator = Literal["grpo", "rloo", "remax", "reinforce_plus_plus", "reinforce_plus_plus_baseline"]
+LossMode = Literal["vanilla", "gspo", "cispo", "sapo"]
+Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+KlForm = Literal[
+    "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+"
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+
+class DataConfig(Section):
+    train_files: Strings = ()
+    """Parquet, JSONL, JSON or CSV files, or hub data sets as `owner/name[:config][@split]`."""
+    val_files: Strings = ()
+    """Validation sets, in the same forms. Without any, the run does not validate."""
+    prompt_key: str = "prompt"
+    """The column that holds the prompt, as text or as messages."""
+    answer_key: str | None = None
+    """The column that holds the truth. Unset: `reward_model.ground_truth`, else `answer`."""
+    reward_fn_key: str = "data_source"
+    """The column that picks the built-in reward and names validation metrics."""
+    prompt_template: str | None = None
+    """Rewrites the last user message: `{prompt}` stands for it, and `{name}` for the column `name`."""
+    system_prompt: str | None = None
+    """The system message of rows that have none."""
+    apply_chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template, such as `enable_thinking`."""
+    train_batch_size: PositiveInt = 1024
+    """Prompts a step."""
+    gen_batch_size: OptionalCount = None
+    """Prompts in one round of dynamic sampling, for `max_num_gen_batches`. Unset: `train_batch_size`."""
+    max_prompt_length: PositiveInt = 512
+    """Tokens, after the chat template."""
+    max_response_length: PositiveInt = 512
+    """Tokens. A reply that is cut here is scored and trained like any other."""
+    filter_overlong_prompts: bool = False
+    """Drop prompts over the limit when loading."""
+    truncation: Literal["error", "left", "right", "middle"] = "error"
+    """What happens to a prompt over the limit that is not dropped."""
+    shuffle: bool = True
+    """Draw the prompts in a new order each epoch."""
+    seed: Annotated[int, Field(ge=0)] | None = None
+    """Seeds the order and the subsampling. Unset: `trainer.seed`."""
+    train_max_samples: OptionalCount = None
+    """Train on at most this many rows."""
+    val_max_samples: OptionalCount = None
+    """Validate on at most this many rows."""
+
+
+class ModelConfig(Section):
+    path: str | None = None
+    """A Hugging Face folder or hub name."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The compute type; `auto` takes bfloat16 where the device has it. Master weights are always float32."""
+    override_config: dict[str, Any] = {}
+    """Patches the model's `config.json` for engine, learner, reference and export."""
+    custom_chat_template: str | None = None
+    """A Jinja chat template that replaces the tokenizer's."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the model."""
+    enable_gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass. Unset: only if memory demands it."""
+    lora_rank: Annotated[int, Field(ge=0)] = 0
+    """Above 0, train a LoRA adapter of this rank."""
+    lora_alpha: PositiveFloat = 16
+    """The adapter's output is scaled by `lora_alpha / lora_rank`."""
+    target_modules: str | tuple[str, ...] = "all-linear"
+    """The modules that get an adapter, as PEFT names them."""
+    exclude_modules: str | tuple[str, ...] | None = None
+    """The modules that get none."""
+    lora_adapter_path: str | None = None
+    """Go on training this PEFT adapter, with its own rank and targets."""
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_rank > 0 or self.lora_adapter_path is not None
+
+
+class ValidationSampling(Section):
+    do_sample: bool = False
+    """Sample when validating. A temperature above 0 also turns sampling on."""
+    temperature: NonNegativeFloat = 0
+    """0 is greedy, or 1 with `do_sample`."""
+    top_p: TopP = 1
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: OptionalCount = None
+    """Sample from this many likeliest tokens."""
+    n: PositiveInt = 1
+    """Responses a prompt."""
+
+
+class RolloutConfig(Section):
+    name: Literal["auto", "torch"] = "auto"
+    """The engine that generates."""
+    n: PositiveInt = 8
+    """Responses a prompt."""
+    temperature: PositiveFloat = 1
+    """Divides the logits of engine, learner and reference alike."""
+    top_p: TopP = 1
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: OptionalCount = None
+    """Sample from this many likeliest tokens."""
+    ignore_eos: bool = False
+    """Generate `max_response_length` tokens whatever they are; for benchmarks."""
+    max_num_seqs: OptionalCount = None
+    """Responses decoded at once. Unset: chosen from free memory."""
+    val_kwargs: ValidationSampling = ValidationSampling()
+
+
+class OptimConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Applies to every trained parameter."""
+    clip_grad: PositiveFloat = 1
+    """The largest global gradient norm."""
+    lr_warmup_steps: Annotated[int | None, BeforeValidator(_negative_as_none)] = None
+    """Steps (not updates) of linear warm-up; the first has rate 0. Wins over the ratio."""
+    lr_warmup_steps_ratio: Fraction = 0
+    """Warm-up as a share of all steps."""
+    lr_scheduler_type: Literal["constant", "cosine"] = "constant"
+    """The rate after warm-up."""
+    min_lr_ratio: Fraction = 0
+    """Where the cosine ends, as a share of `lr`."""
+
+
+class PolicyLossConfig(Section):
+    loss_mode: LossMode = "vanilla"
+    """The policy loss."""
+
+
+class ActorConfig(Section):
+    strategy: Literal["auto", "fsdp2"] = "auto"
+    """The learner. On one device nothing is sharded."""
+    ppo_mini_batch_size: PositiveInt = 256
+    """Prompts an optimizer update; at most a step's."""
+    ppo_epochs: PositiveInt = 1
+    """Passes over a step's responses."""
+    shuffle: bool = False
+    """Deal the groups into new mini-batches in each pass."""
+    ppo_max_token_len_per_gpu: OptionalCount = None
+    """Tokens in one forward pass. It never changes the gradient. Unset: chosen from free memory."""
+    policy_loss: PolicyLossConfig = PolicyLossConfig()
+    clip_ratio: NonNegativeFloat = 0.2
+    """Stands in for a bound below that is set to null."""
+    clip_ratio_low: NonNegativeFloat | None = 0.2
+    """The probability ratio is clipped below at 1 minus this."""
+    clip_ratio_high: NonNegativeFloat | None = 0.2
+    """The probability ratio is clipped above at 1 plus this."""
+    clip_ratio_c: Annotated[float, Field(gt=1)] = 3
+    """The dual clip, for negative advantages."""
+    tau_pos: PositiveFloat = 1
+    """`sapo`'s temperature for positive advantages."""
+    tau_neg: PositiveFloat = 1.05
+    """`sapo`'s temperature for the others."""
+    loss_agg_mode: Aggregation = "token-mean"
+    """How token losses add up, always over the whole mini-batch."""
+    loss_scale_factor: PositiveFloat | None = None
+    """The length that `seq-mean-token-sum-norm` divides by. Unset: `data.max_response_length`."""
+    entropy_coeff: float = 0
+    """The weight of the entropy bonus."""
+    use_kl_loss: bool = False
+    """Add the KL from the reference policy to the loss."""
+    kl_loss_coef: NonNegativeFloat = 0.001
+    """Its weight."""
+    kl_loss_type: KlForm = "low_var_kl"
+    """Its estimator."""
+    optim: OptimConfig = OptimConfig()
+
+    @property
+    def has_kl_term(self) -> bool:
+        return self.use_kl_loss and self.kl_loss_coef > 0
+
+
+class KlControlConfig(Section):
+    type: Literal["fixed", "adaptive"] = "fixed"
+    """Whether the coefficient follows the measured KL."""
+    kl_coef: NonNegativeFloat = 0.001
+    """The (starting) weight of the KL in the reward."""
+    horizon: PositiveInt = 10000
+    """Responses over which the adaptive coefficient moves by at most 20%."""
+    target_kl: PositiveFloat = 0.1
+    """The KL that the adaptive coefficient aims for."""
+
+
+class FilterGroupsConfig(Section):
+    enable: bool = False
+    """DAPO's dynamic sampling: replace groups whose responses all have the same `metric`."""
+    metric: str | None = None
+    """A field of the reward (`acc`, `score`), `seq_reward` or `seq_final_reward`. Unset: `score`."""
+    max_num_gen_batches: OptionalCount = None
+    """Stop if a step is still short of groups after this many times `data.gen_batch_size` prompts."""
+
+
+class AlgorithmConfig(Section):
+    adv_estimator: Estimator = "grpo"
+    """How rewards become advantages."""
+    norm_adv_by_std_in_grpo: bool = True
+    """False gives Dr. GRPO's advantage."""
+    gamma: Fraction = 1
+    """The discount of `reinforce_plus_plus`."""
+    use_kl_in_reward: bool = False
+    """Subtract the KL from the reference policy from each token's reward."""
+    kl_penalty: KlForm = "kl"
+    """Its estimator."""
+    kl_ctrl: KlControlConfig = KlControlConfig()
+    filter_groups: FilterGroupsConfig = FilterGroupsConfig()
+
+
+class RewardFunctionConfig(Section):
+    path: str | None = None
+    """A Python file, or `pkg://module`, whose function scores every row."""
+    name: str = "compute_score"
+    """The function's name."""
+    reward_kwargs: dict[str, Any] = {}
+    """Further keyword arguments for it."""
+
+
+class OverlongBufferConfig(Section):
+    enable: bool = False
+    """DAPO's length penalty."""
+    len: PositiveInt | None = None
+    """The penalty grows over this many last tokens before the limit."""
+    penalty_factor: NonNegativeFloat = 1
+    """The penalty at the limit."""
+    max_resp_len: OptionalCount = None
+    """The limit. Unset: `data.max_response_length`."""
+
+
+class RewardConfig(Section):
+    reward_manager: Literal["naive", "dapo", "prime", "batch"] = "naive"
+    """With `batch`, the reward function gets lists, a group at a time. The others are alike."""
+    overlong_buffer: OverlongBufferConfig = OverlongBufferConfig()
+    timeout_s: PositiveFloat = 30
+    """A call that takes longer is killed, and is an error."""
+    error_score: float | None = None
+    """The score of a response whose reward failed. Unset: the response leaves its group."""
+    max_error_rate: Fraction = 0.2
+    """The run stops when more than this share of recent rewards failed."""
+    num_workers: OptionalCount = None
+    """Reward processes. Unset: chosen from the number of cores."""
+
+
+class TrainerConfig(Section):
+    executor: Literal["auto", "local"] = "auto"
+    """Where the workers run."""
+    nnodes: Literal[1] = 1
+    """Machines."""
+    n_gpus_per_node: Literal[1] | None = None
+    """Devices a machine."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Seeds sampling, the data order and new adapters."""
+    total_epochs: PositiveInt = 30
+    """Passes over the data."""
+    total_training_steps: OptionalCount = None
+    """The run ends here or with the last epoch, whichever comes first."""
+    project_name: str = "verl_like"
+    """Part of the default folder."""
+    experiment_name: str = "run"
+    """Part of the default folder."""
+    default_local_dir: str = "checkpoints/${trainer.project_name}/${trainer.experiment_name}"
+    """The run's folder."""
+    logger: Annotated[tuple[Literal["console"], ...], BeforeValidator(_as_list)] = ("console",)
+    """Where metrics go besides `metrics.jsonl`."""
+    val_before_train: bool = True
+    """Validate at step 0."""
+    test_freq: OptionalCount = None
+    """Validate every this many steps. The last step always validates."""
+    log_val_generations: Annotated[int, Field(ge=0)] = 0
+    """At the end, show this many validation prompts with their first and last replies."""
+    save_freq: OptionalCount = None
+    """Keep a checkpoint every this many steps."""
+    max_actor_ckpt_to_keep: OptionalCount = None
+    """Keep only this many of them, and the best-validated one."""
+    recovery_interval_s: PositiveFloat = 900
+    """Whatever `save_freq` says, a rolling checkpoint is written this often."""
+    resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
+    """`auto` goes on from the folder's last checkpoint, and `disable` starts afresh."""
+    resume_from_path: str | None = None
+    """A `global_step_N` folder to start from, also under other settings."""
+    rollout_data_dir: str | None = None
+    """Write each step's responses to `<step>.jsonl` here."""
+    validation_data_dir: str | None = None
+    """Write each validation's responses to `<step>.jsonl` here."""
+    stall_timeout_s: PositiveFloat = 3600
+    """Stop when no response has been finished and scored for this long."""
+
+
+class Config(Section):
+    hardware: Literal["auto", "cpu", "nvidia", "rocm", "metax"] = "auto"
+    """The kind of device."""
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    actor: ActorConfig = ActorConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
+    reward_model: RewardConfig = RewardConfig()
+    trainer: TrainerConfig = TrainerConfig()
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.actor.has_kl_term or self.algorithm.use_kl_in_reward
+
+    @property
+    def data_seed(self) -> int:
+        return self.trainer.seed if self.data.seed is None else self.data.seed

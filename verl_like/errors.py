@@ -1,0 +1,29 @@
+"""Failures that a user can act on. The command line prints their message and no traceback."""
+
+
+class RunError(Exception):
+    """The run cannot go on. The message gives the cause and the fix."""
+
+
+class ConfigError(RunError):
+    pass
+
+
+class DataError(RunError):
+    pass
+
+
+class RewardError(RunError):
+    pass
+
+
+class CheckpointError(RunError):
+    pass
+
+
+class Interrupted(RunError):
+    """A signal ended the run."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

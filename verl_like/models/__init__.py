@@ -1,0 +1,1 @@
+"""Loading transformers models, and what engine and learner share in running them."""
