@@ -1,0 +1,1 @@
+"""Rows of files and data sets, turned into tokenised prompts."""

@@ -1,0 +1,66 @@
+"""A row's prompt, as text or messages, made into a checked conversation."""
+
+import json
+import re
+from typing import Any
+
+from verl_like.data.columns import RowError, is_blank, offer, preview
+
+Message = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:""", re.DOTALL)
+
+
+def read_messages(prompt: Any) -> list[Message]:
+    """Fresh messages with text content. The last one is the model's to answer."""
+    if is_blank(prompt) or prompt == []:
+        raise RowError("the prompt is empty. Fill it in or remove the row.")
+    if isinstance(prompt, str):
+        if not _MESSAGES_AS_TEXT.match(prompt):
+            return [{"role": "user", "content": prompt}]
+        try:
+            prompt = json.loads(prompt)
+        except ValueError as error:
+            raise RowError(
+                f"the prompt looks like messages but is not JSON ({error}). Write it with json.dumps."
+            ) from error
+    if not isinstance(prompt, list):
+        raise RowError(f"the prompt must be text or a list of messages, but is {preview(prompt)}.")
+
+    messages = [_read_message(message) for message in prompt]
+    if is_blank(last_user_message(messages)["content"]):
+        raise RowError("the user's message is empty. Fill it in or remove the row.")
+    if messages[-1]["role"] == "assistant":
+        raise RowError("the prompt ends with an assistant message, so it is answered already. Remove that message.")
+    return messages
+
+
+def last_user_message(messages: list[Message]) -> Message:
+    for message in reversed(messages):
+        if message["role"] == "user":
+            return message
+    raise RowError("the prompt has no message with the role 'user'. Add one.")
+
+
+def _read_message(raw: Any) -> Message:
+    # Arrow gives each message the keys of all the others, as nulls, and chat templates test for keys.
+    message = {key: value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else {}
+    if "tool_calls" in message:
+        message.setdefault("content", "")
+    if isinstance(message.get("content"), list):
+        message["content"] = "".join(map(_read_part, message["content"]))
+    if "role" not in message or not isinstance(message.get("content"), str):
+        raise RowError(f"each message needs a 'role' and text as its 'content', but one is {preview(raw)}.")
+    if message["role"] not in _ROLES:  # Many chat templates leave out such a message without a word.
+        raise RowError(f"unknown role {preview(message['role'])}. {offer('roles', _ROLES, str(message['role']))}")
+    return message
+
+
+def _read_part(part: Any) -> str:
+    if isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
+        return part["text"]
+    raise RowError(
+        f"a message has a part that is not text: {preview(part)}. Images and other media are not supported; "
+        "use text-only rows."
+    )
