@@ -21,6 +21,10 @@ class CheckpointError(RunError):
     pass
 
 
+class Starved(RunError):
+    """A step cannot get its groups."""
+
+
 class Interrupted(RunError):
     """A signal ended the run."""
 

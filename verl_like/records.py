@@ -1,10 +1,15 @@
 """The records that cross a boundary: prompts -> episodes -> scored groups -> packs."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from __future__ import annotations
 
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    # Reward processes import this file, and should not pay for either library.
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -32,3 +37,84 @@ class Reward:
     details: dict[str, Any] = field(default_factory=dict)
     """The function's named parts, as JSON values."""
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    """Tokens as the engine saw them. The columns are aligned with `token_ids`, which follow `prefix`."""
+
+    prefix: tuple[int, ...]
+    """Context that is never trained on. Sequences with equal prefixes share their computation."""
+    token_ids: NDArray[np.int64]
+    sampled: NDArray[np.bool_]
+    rollout_logprobs: NDArray[np.float32]
+    versions: NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """The tokens that earn one reward."""
+
+    sequences: tuple[TokenSequence, ...]
+    text: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the controller knows of an episode."""
+
+    reward: Reward
+    length_penalty: float
+    finish_reason: FinishReason
+    num_tokens: int
+    """Sampled tokens, the stop token included."""
+
+    @property
+    def shaped_score(self) -> float | None:
+        return None if self.reward.score is None else self.reward.score + self.length_penalty
+
+
+class Payload(Protocol):
+    """A handle to a group's episodes, so that their tokens need not pass through the controller."""
+
+    async def fetch(self) -> tuple[Episode, ...]: ...
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one prompt, aligned with their outcomes."""
+
+    id: int
+    prompt: Prompt
+    outcomes: tuple[Outcome, ...]
+    payload: Payload
+    greedy: Outcome | None = None
+    """ReMax's baseline."""
+    reward_s: float = 0.0
+
+    @property
+    def scored(self) -> list[Outcome]:
+        """The outcomes that count: a response without a score has left its group."""
+        return [outcome for outcome in self.outcomes if outcome.reward.score is not None]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Consecutive tokens of a pack: a prefix, then suffixes that each attend to it and not to one another."""
+
+    prefix_length: int
+    suffix_lengths: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Flat tokens for one forward pass."""
+
+    token_ids: Tensor
+    positions: Tensor
+    families: tuple[Family, ...]
+    scored: Tensor
+    """For each label, the index of the token whose output predicts it."""
+    labels: Tensor
+    episode_lengths: tuple[int, ...]
+    """How many of the labels, in order, belong to each episode."""

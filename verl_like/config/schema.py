@@ -1,8 +1,10 @@
-"""Every setting, with its type, default and meaning. The config reference is generated from this file."""
+"""Every setting, with its type, default and meaning."""
 
+import functools
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic.fields import FieldInfo
 
 
 def _as_list(value: Any) -> Any:
@@ -203,6 +205,11 @@ class ActorConfig(Section):
     def has_kl_term(self) -> bool:
         return self.use_kl_loss and self.kl_loss_coef > 0
 
+    @property
+    def needs_every_token(self) -> bool:
+        """Otherwise a response whose advantage is 0 has no gradient."""
+        return self.has_kl_term or self.entropy_coeff != 0
+
 
 class KlControlConfig(Section):
     type: Literal["fixed", "adaptive"] = "fixed"
@@ -321,6 +328,8 @@ class TrainerConfig(Section):
 class Config(Section):
     hardware: Literal["auto", "cpu", "nvidia", "rocm", "metax"] = "auto"
     """The kind of device."""
+    dry_run: bool = False
+    """Check data, reward and model config, print the plan, and stop."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -337,3 +346,15 @@ class Config(Section):
     @property
     def data_seed(self) -> int:
         return self.trainer.seed if self.data.seed is None else self.data.seed
+
+
+@functools.cache
+def leaf_fields(section: type[Section] = Config, prefix: str = "") -> dict[str, FieldInfo]:
+    """Every setting, by its dotted key."""
+    fields = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            fields.update(leaf_fields(type(field.default), f"{prefix}{name}."))
+        else:
+            fields[prefix + name] = field
+    return fields

@@ -1,0 +1,67 @@
+"""Signs that a run is wrong, or is learning nothing."""
+
+import logging
+import math
+
+from verl_like.errors import RunError
+from verl_like.records import Group
+
+logger = logging.getLogger(__name__)
+
+# The mean absolute difference in log-probs. Rounding gives about 1e-5 in float32 and 0.01 to 0.05 in bfloat16.
+MAX_LOGPROB_GAP = {"float32": 0.01, "bfloat16": 0.25}
+MAX_SKIPPED_UPDATES = 3
+
+
+def check_logprob_gap(gap: float, dtype: str) -> None:
+    if gap > MAX_LOGPROB_GAP[dtype]:
+        raise RunError(
+            f"Engine and learner disagree: their log-probs for the same tokens differ by {gap:.3g} on average, and "
+            f"rounding in {dtype} explains at most {MAX_LOGPROB_GAP[dtype]}. Likely causes: the engine has stale "
+            "weights, the architecture does something that one of them misses, or the model is unstable in this type "
+            "(try model.dtype=float32)."
+        )
+
+
+class GradientWatch:
+    def __init__(self) -> None:
+        self._num_skipped = 0
+
+    def observe(self, grad_norm: float) -> None:
+        if math.isfinite(grad_norm):
+            self._num_skipped = 0
+            return
+        self._num_skipped += 1
+        logger.warning("The gradient is not finite, so the update was skipped.")
+        if self._num_skipped >= MAX_SKIPPED_UPDATES:
+            raise RunError(
+                f"{self._num_skipped} gradients in a row were not finite. Look for huge rewards, "
+                "lower actor.optim.lr, or try model.dtype=float32."
+            )
+
+
+class UniformRewardWatch:
+    """Speaks once, if a run begins with nothing but groups whose responses all score alike."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._patience = min(2 * batch_size, 64)
+        self._num_seen = 0
+
+    async def observe(self, group: Group) -> None:
+        scores = [outcome.shaped_score for outcome in group.scored]
+        self._num_seen = self._num_seen + 1 if len(scores) > 1 and len(set(scores)) == 1 else self._patience + 1
+        if self._num_seen == self._patience:
+            episode, outcome = (await group.payload.fetch())[0], group.outcomes[0]
+            logger.warning(
+                "In each of the first %d groups, all responses got the same reward, so there is nothing to learn "
+                "from. Check the reward, the format that the prompt asks for, and data.max_response_length.\n"
+                "  prompt  %r\n  reply   %r (ended by: %s)\n  truth   %r\n  reward  %r",
+                *(
+                    self._num_seen,
+                    group.prompt.text,
+                    episode.text,
+                    outcome.finish_reason,
+                    group.prompt.truth,
+                    scores[0],
+                ),
+            )

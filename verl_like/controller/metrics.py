@@ -1,0 +1,103 @@
+"""A step's metrics, under verl's names."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from verl_like.algorithms.advantages import Advantages, GroupReturns
+from verl_like.algorithms.aggregation import BatchSize
+from verl_like.config.schema import ActorConfig, DataConfig
+from verl_like.learner.reports import PolicyStats, UpdateReport
+from verl_like.records import Group
+
+Metrics = dict[str, float]
+
+
+class Stopwatch:
+    """`with timed("gen"):` adds to `timing_s/gen`."""
+
+    def __init__(self) -> None:
+        self.metrics: Metrics = defaultdict(float)
+
+    @contextlib.contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.metrics[f"timing_s/{phase}"] += time.perf_counter() - started
+
+
+def of_rewards(groups: list[Group], returns: list[GroupReturns], advantages: Advantages) -> Metrics:
+    outcomes = [outcome for group in groups for outcome in group.scored]
+    episodes = [episode for group in returns for episode in group.episodes]
+    offsets, scales = np.array([(advantage.offset, advantage.scale) for row in advantages for advantage in row]).T
+    means, lowest, highest = offsets + scales * np.array([(e.mean, e.lowest, e.highest) for e in episodes]).T
+    fields = defaultdict(list)
+    for name, value in (item for outcome in outcomes for item in outcome.reward.details.items()):
+        if isinstance(value, int | float):
+            fields[name].append(value)
+    return {
+        **_spread("critic/score", [outcome.shaped_score or 0.0 for outcome in outcomes]),
+        **_spread("critic/rewards", [episode.reward for episode in episodes]),
+        "critic/advantages/mean": float(np.average(means, weights=[episode.num_tokens for episode in episodes])),
+        "critic/advantages/max": float(highest.max()),
+        "critic/advantages/min": float(lowest.min()),
+        **{f"reward/{name}/mean": float(np.mean(values)) for name, values in fields.items()},
+        "train/uniform_groups": sum(len({outcome.shaped_score for outcome in group.scored}) == 1 for group in groups),
+    }
+
+
+def of_lengths(groups: list[Group], data: DataConfig) -> Metrics:
+    responses = [outcome.num_tokens for group in groups for outcome in group.scored]
+    prompts = [len(group.prompt.token_ids) for group in groups for _ in group.scored]
+    return {
+        **_spread("response_length", responses),
+        "response_length/clip_ratio": responses.count(data.max_response_length) / len(responses),
+        **_spread("prompt_length", prompts),
+        "prompt_length/clip_ratio": prompts.count(data.max_prompt_length) / len(prompts),
+        "perf/total_num_tokens": sum(responses) + sum(prompts),
+    }
+
+
+def of_policy(stats: PolicyStats) -> Metrics:
+    if not (count := stats.num_tokens):
+        return {}
+    variance = (stats.prob_gap_squared - stats.prob_gap**2 / count) / max(count - 1, 1)
+    return {
+        "actor/entropy": stats.entropy / count,
+        "training/rollout_logprobs_diff_mean": stats.logprob_gap / count,
+        "training/rollout_probs_diff_mean": stats.prob_gap / count,
+        "training/rollout_probs_diff_max": stats.max_prob_gap,
+        "training/rollout_probs_diff_std": max(variance, 0) ** 0.5,
+    }
+
+
+def of_updates(reports: list[UpdateReport], sizes: list[BatchSize], actor: ActorConfig) -> Metrics:
+    """Means over the step's updates."""
+
+    def mean(name: str, denominators: Sequence[int] | int = 1) -> float:
+        return float(np.mean(np.array([report.sums.get(name, 0.0) for report in reports]) / denominators))
+
+    all_tokens = [size.num_tokens for size in sizes]
+    metrics = {
+        "actor/pg_loss": mean("pg_loss"),
+        "actor/pg_clipfrac": mean("pg_clipfrac", all_tokens),
+        "actor/pg_clipfrac_lower": mean("pg_clipfrac_lower", all_tokens),
+        "actor/ppo_kl": mean("ppo_kl", [max(report.num_tokens, 1) for report in reports]),
+        "actor/grad_norm": float(np.mean([report.grad_norm for report in reports])),
+        "actor/skipped_token_ratio": 1 - sum(report.num_tokens for report in reports) / sum(all_tokens),
+    }
+    if actor.has_kl_term:
+        metrics |= {"actor/kl_loss": mean("kl_loss"), "actor/kl_coef": actor.kl_loss_coef}
+    return metrics
+
+
+def of_speed(metrics: Metrics, num_devices: int) -> Metrics:
+    seconds = metrics["timing_s/step"]
+    return {"perf/time_per_step": seconds, "perf/throughput": metrics["perf/total_num_tokens"] / seconds / num_devices}
+
+
+def _spread(name: str, values: Sequence[float]) -> Metrics:
+    return {f"{name}/mean": float(np.mean(values)), f"{name}/max": max(values), f"{name}/min": min(values)}

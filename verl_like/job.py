@@ -1,0 +1,119 @@
+"""Everything that is checked and decided before a model loads."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from verl_like.cluster.hardware import find_device
+from verl_like.config.planner import GIB, Device, MemoryPlan, ModelShape, plan_memory
+from verl_like.config.render import hide_secrets
+from verl_like.config.schema import Config
+from verl_like.data.prompts import PromptSet, load_prompts
+from verl_like.errors import ConfigError
+from verl_like.models.files import ModelFiles, read_model_files
+from verl_like.models.loading import build_without_weights
+from verl_like.records import Prompt
+
+# How many rows of each set have their truth checked against the grader.
+NUM_CHECKED_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    files: ModelFiles
+    train: PromptSet
+    validation: PromptSet | None
+    device: Device
+    shape: ModelShape
+    memory: MemoryPlan
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.train) // self.config.data.train_batch_size
+
+    def last_step(self, first_step: int = 0) -> int:
+        """Dynamic sampling and failed rewards use up prompts, and can end the run sooner."""
+        trainer = self.config.trainer
+        by_epochs = first_step + trainer.total_epochs * self.steps_per_epoch
+        return min(by_epochs, trainer.total_training_steps or by_epochs)
+
+    def sample_prompts(self) -> Iterator[Prompt]:
+        sets = [self.train] if self.validation is None else [self.train, self.validation]
+        return itertools.chain.from_iterable(
+            map(prompts.__getitem__, range(0, len(prompts), math.ceil(len(prompts) / NUM_CHECKED_ROWS)))
+            for prompts in sets
+        )
+
+
+def prepare_job(config: Config) -> Job:
+    data, files = config.data, read_model_files(config.model)
+    context = getattr(files.config.get_text_config(), "max_position_embeddings", None)
+    if context is not None and data.max_prompt_length + data.max_response_length > context:
+        raise ConfigError(
+            f"data.max_prompt_length={data.max_prompt_length} plus data.max_response_length={data.max_response_length} "
+            f"is beyond the model's context of {context} tokens. Lower them, or if the model can do more, "
+            "set model.override_config.max_position_embeddings."
+        )
+
+    def load(paths: tuple[str, ...], max_samples: int | None, key: str) -> PromptSet:
+        return load_prompts(paths, data, files.tokenizer, max_samples=max_samples, seed=config.data_seed, key=key)
+
+    train = load(data.train_files, data.train_max_samples, "data.train_files")
+    if len(train) < data.train_batch_size:
+        raise ConfigError(
+            f"The run would have no steps: data.train_batch_size={data.train_batch_size}, and the data has "
+            f"{len(train)} usable rows. Lower data.train_batch_size."
+        )
+    validation = load(data.val_files, data.val_max_samples, "data.val_files") if data.val_files else None
+    device, shape = find_device(config.hardware), _model_shape(files, config)
+    longest = max(train.longest, validation.longest if validation else 0)
+    return Job(config, files, train, validation, device, shape, plan_memory(config, shape, device, longest))
+
+
+def describe(job: Job) -> str:
+    config, memory, example = job.config, job.memory, job.train[0]
+    actor, batch = config.actor, config.data.train_batch_size
+    updates = math.ceil(batch / actor.ppo_mini_batch_size) * actor.ppo_epochs
+    rows = {
+        "model": f"{config.model.path}: {job.shape.num_parameters:,} parameters, {job.shape.num_trainable:,} trained",
+        "data": f"{_describe_set(job.train)} to train on, {_describe_set(job.validation)} to validate on",
+        "prompt": f"{example.text!r} ({example.origin}, {len(example.token_ids)} tokens)",
+        "truth": repr(example.truth),
+        "algorithm": f"{config.algorithm.adv_estimator} advantages, {actor.policy_loss.loss_mode} loss, "
+        f"{actor.loss_agg_mode}, {'with' if config.needs_reference else 'no'} reference policy",
+        "steps": f"{job.last_step()}, each of {batch} prompts x {config.rollout.n} responses and {updates} update(s)",
+        "placement": f"engine and learner take turns on {job.device.name}, in {memory.dtype}",
+        "memory": f"about {memory.peak_bytes / GIB:.1f} of {job.device.memory_bytes / GIB:.1f} GiB a device",
+        "budget": f"{memory.token_budget} tokens a pack, {memory.max_num_seqs} responses decoded at once, "
+        f"{'with' if memory.recompute else 'no'} recomputation",
+        "folder": config.trainer.default_local_dir,
+    }
+    return "\n".join(["Plan", *(f"  {name:<10} {hide_secrets(text)}" for name, text in rows.items())])
+
+
+def _describe_set(prompts: PromptSet | None) -> str:
+    if prompts is None:
+        return "no rows"
+    changes = {"dropped": prompts.num_dropped, "truncated": prompts.num_truncated}
+    return f"{len(prompts):,} rows" + "".join(f" ({n:,} long prompts {how})" for how, n in changes.items() if n)
+
+
+def _model_shape(files: ModelFiles, config: Config) -> ModelShape:
+    parameters = list(build_without_weights(files, config.model).parameters())
+    text = files.config.get_text_config()
+    num_heads = getattr(text, "num_attention_heads", 1)
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // num_heads
+    mlp_size = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
+    return ModelShape(
+        num_parameters=sum(parameter.numel() for parameter in parameters),
+        num_trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        num_layers=text.num_hidden_layers,
+        hidden_size=text.hidden_size,
+        query_size=num_heads * head_size,
+        kv_size=(getattr(text, "num_key_value_heads", None) or num_heads) * head_size,
+        mlp_size=(mlp_size if isinstance(mlp_size, int) else 4 * text.hidden_size)
+        * (getattr(text, "num_experts_per_tok", None) or 1),
+        vocabulary_size=text.vocab_size,
+    )

@@ -1,0 +1,72 @@
+"""Episodes -> packs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from verl_like.records import Episode, Family, Pack, TokenSequence
+
+
+@dataclass
+class _Bin:
+    members: list[int] = field(default_factory=list)
+    num_tokens: int = 0
+
+
+def assign_packs(episodes: Sequence[Episode], token_budget: int, share_prefixes: bool) -> list[list[int]]:
+    """The indices of each pack's episodes. One that alone is over the budget gets a pack of its own."""
+    # Neighbours with one prefix stay together while they fit; each further run of them repeats the prefix.
+    runs: list[_Bin] = []
+    for index, episode in enumerate(episodes):
+        size, prefix = _num_tokens(episode), episode.sequences[0].prefix
+        shares = share_prefixes and index > 0 and episodes[index - 1].sequences[-1].prefix == prefix
+        if shares and runs[-1].num_tokens + size - len(prefix) <= token_budget:
+            runs[-1].members.append(index)
+            runs[-1].num_tokens += size - len(prefix)
+        else:
+            runs.append(_Bin([index], size))
+
+    packs: list[_Bin] = []
+    for run in sorted(runs, key=lambda run: -run.num_tokens):
+        if pack := next((pack for pack in packs if pack.num_tokens + run.num_tokens <= token_budget), None):
+            pack.members += run.members
+            pack.num_tokens += run.num_tokens
+        else:
+            packs.append(run)
+    return [pack.members for pack in packs]
+
+
+def build_pack(episodes: Sequence[Episode], share_prefixes: bool, device: torch.device) -> Pack:
+    families: list[list[TokenSequence]] = []
+    for sequence in (sequence for episode in episodes for sequence in episode.sequences):
+        if share_prefixes and families and families[-1][0].prefix == sequence.prefix:
+            families[-1].append(sequence)
+        else:
+            families.append([sequence])
+
+    token_ids, positions, scored, labels, layout = [], [], [], [], []
+    end = 0
+    for family in families:
+        prefix_length = len(family[0].prefix)
+        token_ids.append(np.array(family[0].prefix))
+        positions.append(np.arange(prefix_length))
+        end = prefix_end = end + prefix_length
+        for sequence in family:
+            # Nothing is predicted from the last token, so it is not fed; the first is predicted from the prefix.
+            fed = sequence.token_ids[:-1]
+            token_ids.append(fed)
+            positions.append(prefix_length + np.arange(len(fed)))
+            scored.append(np.r_[prefix_end - 1, end : end + len(fed)][sequence.sampled])
+            labels.append(sequence.token_ids[sequence.sampled])
+            end += len(fed)
+        layout.append(Family(prefix_length, tuple(len(s.token_ids) - 1 for s in family if len(s.token_ids) > 1)))
+
+    flat = [torch.from_numpy(np.concatenate(parts)).to(device) for parts in (token_ids, positions, scored, labels)]
+    lengths = tuple(sum(int(sequence.sampled.sum()) for sequence in episode.sequences) for episode in episodes)
+    return Pack(flat[0], flat[1], tuple(layout), flat[2], flat[3], lengths)
+
+
+def _num_tokens(episode: Episode) -> int:
+    return sum(len(sequence.prefix) + len(sequence.token_ids) - 1 for sequence in episode.sequences)

@@ -1,0 +1,63 @@
+"""python -m verl_like.main_ppo key=value ..."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from verl_like.config.checks import check_inputs_named
+from verl_like.config.load import DEFAULT_CONFIG_NAME, expand_sweeps, load_config
+from verl_like.config.render import to_yaml
+from verl_like.config.schema import Config
+from verl_like.errors import Interrupted, RunError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_intermixed_args(argv)
+    try:
+        jobs = expand_sweeps(arguments.overrides) if arguments.multirun else [arguments.overrides]
+        configs = [load_config(job, config_name=arguments.config_name, config_dir=arguments.config_dir) for job in jobs]
+        if arguments.multirun:
+            configs = [_in_subfolders(config, str(number)) for number, config in enumerate(configs)]
+        if arguments.cfg:
+            print("---\n".join(map(to_yaml, configs)), end="")
+            return 0
+        for config in configs:
+            check_inputs_named(config)
+        from verl_like.run import run  # PyTorch takes seconds to import, and a mistyped key should not wait for it
+
+        for config in configs:
+            run(config)
+    except Interrupted as error:
+        print(error, file=sys.stderr)
+        return 128 + error.signal_number
+    except RunError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m verl_like.main_ppo",
+        description="Train a language model with GRPO, DAPO or a relative. Try --config-name=quickstart.",
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="dry_run=true checks the job and stops")
+    parser.add_argument("--config-name", "-cn", default=DEFAULT_CONFIG_NAME, help="a built-in config, or a YAML file")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", help="a folder of your own configs and groups")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the settings and stop")
+    parser.add_argument("--multirun", "-m", action="store_true", help="run a job for each of key=a,b,c in turn")
+    return parser
+
+
+def _in_subfolders(config: Config, name: str) -> Config:
+    keys = ("default_local_dir", "rollout_data_dir", "validation_data_dir")
+    folders = {key: str(Path(folder, name)) for key in keys if (folder := getattr(config.trainer, key))}
+    return config.model_copy(update={"trainer": config.trainer.model_copy(update=folders)})
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""Loads weights, with LoRA where it is asked for."""
+
+import copy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from verl_like.config.schema import ModelConfig
+from verl_like.errors import ConfigError
+from verl_like.models.files import ModelFiles, explain_loading
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def load_weights(files: ModelFiles, settings: ModelConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    with explain_loading(f"model.path={files.path}"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            files.path,
+            config=copy.deepcopy(files.config),
+            dtype=dtype,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+        )
+    module, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(
+            f"model.path={files.path} lacks {len(missing)} weights, such as {missing[0]}, which would start out "
+            "random. Check that it is a whole causal language model, and that model.override_config fits it."
+        )
+    return module.to(device)
+
+
+def build_without_weights(files: ModelFiles, settings: ModelConfig) -> PreTrainedModel:
+    """The model's shapes alone, adapter included."""
+    with explain_loading(f"model.path={files.path}"), torch.device("meta"):
+        module = AutoModelForCausalLM.from_config(
+            copy.deepcopy(files.config), trust_remote_code=settings.trust_remote_code
+        )
+        if settings.uses_lora:
+            add_adapter(module, settings, seed=0, with_weights=False)
+    return module
+
+
+def add_adapter(module: PreTrainedModel, settings: ModelConfig, seed: int, *, with_weights: bool = True) -> "PeftModel":
+    """Puts the adapter's layers into `module`, and freezes the rest."""
+    import peft  # takes seconds, and only LoRA needs it
+
+    head, path = module.get_output_embeddings(), settings.lora_adapter_path
+    if path is None:
+        targets, excluded = (_as_peft_names(names) for names in (settings.target_modules, settings.exclude_modules))
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=settings.lora_rank,
+            lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
+            target_modules=targets,
+            exclude_modules=excluded,
+        )
+    adapted: Any
+    setting = "model.target_modules" if path is None else f"model.lora_adapter_path={path}"
+    with explain_loading(setting), torch.random.fork_rng():
+        torch.manual_seed(seed)
+        if path is None:
+            adapted = peft.get_peft_model(module, config)
+        elif with_weights:
+            adapted = peft.PeftModel.from_pretrained(module, str(Path(path).expanduser()), is_trainable=True)
+        else:
+            stored = peft.PeftConfig.from_pretrained(str(Path(path).expanduser()), inference_mode=False)
+            adapted = peft.get_peft_model(module, stored)
+    if module.get_output_embeddings() is not head:
+        raise ConfigError(f"{setting} puts an adapter on the output head, which is not supported. Leave that one out.")
+    return adapted.eval()
+
+
+def _as_peft_names(names: str | tuple[str, ...] | None) -> str | list[str] | None:
+    if isinstance(names, str):
+        # PEFT reads a string as a pattern for the whole name, which a bare `q_proj` would never match.
+        return [names] if names.isidentifier() else names
+    return None if names is None else list(names)

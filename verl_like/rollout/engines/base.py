@@ -1,0 +1,52 @@
+"""What every engine does: token ids in, token ids and log-probs out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from verl_like.records import FinishReason
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Request:
+    token_ids: tuple[int, ...]
+    sampling: Sampling
+    seed: int
+    """With the position of a token, this fixes its sampling noise, whatever else is in the batch."""
+
+
+@dataclass
+class Generation:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """At the sampling temperature, and before top-k and top-p, which is how the learner computes them."""
+    versions: list[int] = field(default_factory=list)
+    finish_reason: FinishReason = "abort"
+
+
+class Engine(Protocol):
+    async def generate(self, request: Request) -> Generation:
+        """Waits while the engine sleeps. Cancelling the call drops the request."""
+
+    async def abort(self) -> None:
+        """Makes every open `generate` call return its tokens so far."""
+
+    async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """Nothing computed from the old weights is used again."""
+
+    async def sleep(self) -> None:
+        """Gives up the memory that only generation needs."""
+
+    async def wake(self) -> None: ...

@@ -1,0 +1,147 @@
+"""The scheduler. One task runs decode steps while there are requests; it ends when none is left, or on `sleep`."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from verl_like.errors import RunError
+from verl_like.models.cpu_linear import drop_packed_weights, pack_weights
+from verl_like.models.language_model import LanguageModel
+from verl_like.rollout.engines.base import Generation, Request
+from verl_like.rollout.engines.torch.decoders import Decoder, PlainDecoder, SharedPromptDecoder
+from verl_like.rollout.engines.torch.sampling import sample
+
+
+@dataclass(eq=False)
+class _Job:
+    request: Request
+    result: asyncio.Future[Generation]
+    generation: Generation = field(default_factory=Generation)
+
+    def context(self) -> tuple[int, ...]:
+        return self.request.token_ids + tuple(self.generation.token_ids)
+
+    def append(self, token_id: int, logprob: float, version: int) -> None:
+        generation, sampling = self.generation, self.request.sampling
+        generation.token_ids.append(token_id)
+        generation.logprobs.append(logprob)
+        generation.versions.append(version)
+        stopped = token_id in sampling.stop_token_ids
+        if stopped or len(generation.token_ids) >= sampling.max_tokens:
+            generation.finish_reason = "stop" if stopped else "length"
+            self.result.set_result(generation)
+
+
+class TorchEngine:
+    """Starts asleep. Its model may be the learner's own, which then must change only while the engine sleeps."""
+
+    def __init__(self, model: LanguageModel, max_num_seqs: int, prefill_tokens: int) -> None:
+        self._model = model
+        self._max_num_seqs = max_num_seqs
+        self._prefill_tokens = prefill_tokens
+        self._version = 0
+        self._is_awake = False
+        self._waiting: deque[_Job] = deque()
+        self._running: list[_Job] = []  # in the order of the decoder's rows
+        self._decoder = self._new_decoder()
+        self._task: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Generation:
+        job = _Job(request, asyncio.get_running_loop().create_future())
+        self._waiting.append(job)
+        self._start()
+        return await job.result
+
+    async def abort(self) -> None:
+        for job in self._take_open_jobs():
+            job.result.set_result(job.generation)
+
+    async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        was_awake = self._is_awake
+        await self.sleep()
+        parameters = dict(self._model.module.named_parameters())
+        for name, weight in weights:
+            if parameters[name].data_ptr() != weight.data_ptr():
+                parameters[name].data.copy_(weight)
+        self._version = version
+        if was_awake:
+            await self.wake()
+
+    async def sleep(self) -> None:
+        self._is_awake = False
+        self._preempt()
+        drop_packed_weights(self._model.module)
+
+    async def wake(self) -> None:
+        if not self._is_awake:
+            pack_weights(self._model.module)
+            self._is_awake = True
+        self._start()
+
+    def _new_decoder(self) -> Decoder:
+        if self._model.shares_prompts:
+            return SharedPromptDecoder(self._model, self._prefill_tokens)
+        return PlainDecoder(self._model)
+
+    def _preempt(self) -> None:
+        """Frees all K/V memory. Running requests keep their tokens, and are computed again when their turn comes."""
+        self._waiting.extendleft(reversed(self._running))
+        self._running, self._decoder = [], self._new_decoder()
+
+    def _take_open_jobs(self) -> list[_Job]:
+        self._preempt()
+        jobs, self._waiting = self._waiting, deque()
+        return [job for job in jobs if not job.result.done()]
+
+    def _start(self) -> None:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        try:
+            while self._is_awake and (self._running or self._waiting):
+                try:
+                    self._step()
+                except torch.OutOfMemoryError as error:
+                    self._shrink(error)
+                await asyncio.sleep(0)
+        except Exception as error:
+            for job in self._take_open_jobs():
+                job.result.set_exception(error)
+
+    def _shrink(self, error: torch.OutOfMemoryError) -> None:
+        if len(self._running) <= 1:
+            raise RunError(
+                "The device ran out of memory generating a single response. "
+                "Lower data.max_prompt_length or data.max_response_length, or train with LoRA (model.lora_rank)."
+            ) from error
+        self._max_num_seqs, self._prefill_tokens = len(self._running) // 2, self._prefill_tokens // 2
+        self._preempt()
+
+    @torch.inference_mode()
+    def _step(self) -> None:
+        if finished := [row for row, job in enumerate(self._running) if job.result.done()]:
+            self._running = [self._running[row] for row in self._decoder.remove(finished)]
+        hidden_states = []
+        if self._running:
+            hidden_states.append(self._decoder.advance([job.generation.token_ids[-1] for job in self._running]))
+        if admitted := self._admit():
+            hidden_states.append(self._decoder.add([job.context() for job in admitted]))
+        if not self._running:
+            return
+        logits = self._model.logits(torch.cat(hidden_states))
+        requests = [job.request for job in self._running]
+        positions = [len(job.request.token_ids) + len(job.generation.token_ids) for job in self._running]
+        for job, (token_id, logprob) in zip(self._running, sample(logits, requests, positions), strict=True):
+            job.append(token_id, logprob, self._version)
+
+    def _admit(self) -> list[_Job]:
+        num_running = len(self._running)
+        while self._waiting and len(self._running) < self._max_num_seqs:
+            if not (job := self._waiting.popleft()).result.done():
+                self._running.append(job)
+        return self._running[num_running:]

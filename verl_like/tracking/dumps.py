@@ -1,0 +1,33 @@
+"""Responses as JSON lines, with verl's field names."""
+
+import json
+from pathlib import Path
+
+from verl_like.records import Group
+
+
+async def dump_groups(folder: str | None, step: int, groups: list[Group]) -> None:
+    if folder is None:
+        return
+    path = Path(folder).expanduser() / f"{step}.jsonl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as stream:
+        for group in groups:
+            for episode, outcome in zip(await group.payload.fetch(), group.outcomes, strict=True):
+                row = {
+                    "input": group.prompt.text,
+                    "output": episode.text,
+                    "gts": group.prompt.truth,
+                    "score": outcome.shaped_score,
+                    "step": step,
+                    "group": group.id,
+                    "origin": group.prompt.origin,
+                    "data_source": group.prompt.data_source,
+                    "finish_reason": outcome.finish_reason,
+                    "num_tokens": outcome.num_tokens,
+                    "length_penalty": outcome.length_penalty,
+                    "reward_error": outcome.reward.error,
+                }
+                details = {name: value for name, value in outcome.reward.details.items() if name != "score"}
+                row |= {f"reward_{name}" if name in row else name: value for name, value in details.items()}
+                stream.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
