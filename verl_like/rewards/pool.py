@@ -1,0 +1,154 @@
+"""Scores groups of responses in processes that can be killed, and stops the run when too many rewards fail."""
+
+import asyncio
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from verl_like.config.schema import RewardConfig, RewardFunctionConfig
+from verl_like.errors import RewardError
+from verl_like.records import FinishReason, Prompt, Reward
+from verl_like.rewards import builtin
+from verl_like.rewards.dispatcher import Dispatcher
+from verl_like.rewards.function import PACKAGE_PREFIX, FunctionSpec, reward_identity
+from verl_like.rewards.verdicts import Verdict
+
+_MAX_RECENT_REWARDS = 256
+_MIN_RECENT_REWARDS = 50
+"""The error rate is taken over at least this many rewards, so that a few early errors do not stop the run."""
+_TRIAL_REPLIES = ("<think>Let me see.</think> The answer is \\boxed{%s}.\nAnswer: %s", "Let me see.\n#### %s", "%s")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A response as a reward function sees it."""
+
+    text: str
+    finish_reason: FinishReason
+    num_tokens: int
+
+
+class RewardPool:
+    """A context manager: entering starts the workers without waiting for them, and leaving kills them."""
+
+    def __init__(
+        self, function_config: RewardFunctionConfig, config: RewardConfig, function: Callable[..., Any] | None = None
+    ) -> None:
+        self._config = config
+        self._name = reward_identity(function_config, function)
+        self._is_builtin = function is None and function_config.path is None
+        self._recent_errors: deque[str | None] = deque(maxlen=_MAX_RECENT_REWARDS)
+        kwargs, is_batch = function_config.reward_kwargs, config.reward_manager == "batch"
+        if function is not None:
+            self._spec = FunctionSpec(_pickled(function), self._name, kwargs, is_batch)
+        elif function_config.path is not None:
+            self._spec = FunctionSpec(function_config.path, function_config.name, kwargs, is_batch)
+        elif kwargs:
+            raise RewardError("custom_reward_function.reward_kwargs needs a function. Set custom_reward_function.path.")
+        else:
+            self._spec = FunctionSpec(PACKAGE_PREFIX + builtin.__name__, "compute_score", {}, is_batch=False)
+
+    def __enter__(self) -> "RewardPool":
+        num_workers = self._config.num_workers or _default_num_workers()
+        self._dispatcher = Dispatcher(self._spec, num_workers, self._config.timeout_s)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._dispatcher.close()
+
+    def check(self, prompts: Iterable[Prompt]) -> None:
+        """Raises RewardError if the function cannot be loaded, or cannot grade these prompts. Blocks."""
+        self._dispatcher.loaded.result()
+        if not self._is_builtin:
+            self._try_function(list(prompts))
+            return
+        for prompt in prompts:
+            try:
+                builtin.check_row(prompt.data_source, prompt.truth)
+            except RewardError as error:
+                raise RewardError(f"{prompt.origin}: {error}") from None
+
+    async def score(self, prompt: Prompt, answers: Sequence[Answer]) -> list[Reward]:
+        """One group's rewards, in order. Raises RewardError when too many recent ones have failed."""
+        calls = self._submit(prompt, answers)
+        rewards = []
+        try:
+            for call in calls:
+                rewards += [self._record(verdict, prompt) for verdict in await asyncio.wrap_future(call)]
+        finally:
+            for call in calls:
+                call.cancel()
+        return rewards
+
+    def _submit(self, prompt: Prompt, answers: Sequence[Answer]) -> list[Future[list[Verdict]]]:
+        responses = [_arguments(prompt, answer) for answer in answers]
+        if self._spec.is_batch and responses:
+            return [self._dispatcher.submit(responses)]
+        return [self._dispatcher.submit([response]) for response in responses]
+
+    def _try_function(self, prompts: Sequence[Prompt]) -> None:
+        """Made-up replies may be ones that the function rightly rejects, so one success is enough."""
+        if not prompts:
+            return
+        for index, reply in enumerate(_TRIAL_REPLIES):
+            prompt = prompts[index * (len(prompts) - 1) // (len(_TRIAL_REPLIES) - 1)]
+            text = reply.replace("%s", str(prompt.truth))
+            # A batch function may compare the responses of a group.
+            answers = [Answer(text, "stop", len(text.split()) or 1)] * (2 if self._spec.is_batch else 1)
+            verdicts = self._submit(prompt, answers)[0].result()
+            if any(isinstance(verdict, dict) for verdict in verdicts):
+                return
+        raise RewardError(
+            f"The reward function {self._name} failed all {len(_TRIAL_REPLIES)} trial calls. The last, on "
+            f"{prompt.origin} with the reply {text!r:.60}: {verdicts[0]}. "
+            "Make it return a number, or a dict with 'score', for any reply."
+        )
+
+    def _record(self, verdict: Verdict, prompt: Prompt) -> Reward:
+        if isinstance(verdict, dict):
+            self._recent_errors.append(None)
+            return Reward(verdict["score"], verdict)
+        self._recent_errors.append(verdict)
+        causes = Counter(cause for cause in self._recent_errors if cause is not None)
+        num_recent = len(self._recent_errors)
+        if causes.total() > self._config.max_error_rate * max(num_recent, _MIN_RECENT_REWARDS):
+            raise RewardError(
+                f"{causes.total()} of the last {num_recent} rewards failed ({self._name}), the latest on "
+                f"{prompt.origin}. The commonest cause: {causes.most_common(1)[0][0]}. "
+                f"Fix that, or raise reward_model.max_error_rate from {self._config.max_error_rate:g}."
+            )
+        return Reward(self._config.error_score, {"score": self._config.error_score}, error=verdict)
+
+
+def _arguments(prompt: Prompt, answer: Answer) -> dict[str, Any]:
+    return {
+        "data_source": prompt.data_source,
+        "solution_str": answer.text,
+        "ground_truth": prompt.truth,
+        # verl counts the prompt and the reply as a turn each.
+        "extra_info": {**prompt.extra_info, "num_turns": 2, "rollout_reward_scores": {}},
+        "prompt": prompt.text,
+        "finish_reason": answer.finish_reason,
+        "num_tokens": answer.num_tokens,
+    }
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    try:
+        return cloudpickle.dumps(function)
+    except Exception as error:  # Pickling runs the code of whatever the function refers to.
+        raise RewardError(
+            f"The reward function cannot be sent to a reward process: {error}. Create locks, files and clients "
+            "inside it, or put it in a file and set custom_reward_function.path."
+        ) from error
+
+
+def _default_num_workers() -> int:
+    """Few, because the cores are for the model."""
+    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(num_cores // 4, 1), 8)
