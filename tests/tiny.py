@@ -36,6 +36,12 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "mistral": {"sliding_window": 5},
     "gemma3_text": MIXED_LAYERS,
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.2},
+}
+# These mix tokens in ways of their own.
+UNSHARED_FAMILIES = {
+    "gemma2": MIXED_LAYERS | {"final_logit_softcapping": 3.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
 }
 
 
@@ -51,7 +57,7 @@ def make_tokenizer(chat_template=CHAT_TEMPLATE):
 
 
 def save_model(folder, family="llama", *, seed=0, chat_template=CHAT_TEMPLATE, **settings):
-    config = AutoConfig.for_model(family, **{**SHAPE, **FAMILIES.get(family, {}), **settings})
+    config = AutoConfig.for_model(family, **{**SHAPE, **(FAMILIES | UNSHARED_FAMILIES).get(family, {}), **settings})
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 # Read when the hub client is first imported. Without it, requests for a model also describe this machine.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Read at PyTorch's first allocation. Huge pages spare a CPU step most of its page faults.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def train(

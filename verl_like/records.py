@@ -26,6 +26,8 @@ class Prompt:
     extra_info: dict[str, Any]
     origin: str
     """Where the row came from, such as `train.jsonl line 12`."""
+    names_source: bool = True
+    """False if `data_source` is just the name of the row's file, which must not choose a grader."""
 
 
 @dataclass(frozen=True)

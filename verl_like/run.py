@@ -87,5 +87,7 @@ def _messages() -> Iterator[None]:
     ours.setLevel(logging.INFO)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    with contextlib.nullcontext() if ours.hasHandlers() else logging_redirect_tqdm([ours]):
+    if not ours.hasHandlers():
+        ours.addHandler(logging.StreamHandler())
+    with logging_redirect_tqdm([ours]):
         yield

@@ -58,6 +58,7 @@ def plan_memory(config: Config, shape: ModelShape, device: Device, longest_promp
     if dtype == "auto":
         dtype = "bfloat16" if device.has_bfloat16 else "float32"
     width, limits = 4 if dtype == "float32" else 2, _LIMITS[device.type]
+    is_cpu = device.type == "cpu"
     resident = _resident_bytes(config, shape, width)
     if resident > device.memory_bytes:
         fix = "Use a smaller model." if config.model.uses_lora else "Train with LoRA, such as model.lora_rank=16."
@@ -68,14 +69,14 @@ def plan_memory(config: Config, shape: ModelShape, device: Device, longest_promp
     free = max(int(device.memory_bytes * USABLE_SHARE) - resident, 0)
     longest = longest_prompt + config.data.max_response_length
 
-    chunk_tokens = max(min(limits.head_chunk_logits, free // 48) // shape.vocabulary_size, 16)
-    head = 12 * chunk_tokens * shape.vocabulary_size
+    chunk_tokens = max(min(limits.head_chunk_logits, free // 64) // shape.vocabulary_size, 16)
+    head = (width if is_cpu else 16) * chunk_tokens * shape.vocabulary_size
     # With room for the longest sequence twice over, repeating prompts costs little.
     wanted = config.actor.ppo_max_token_len_per_gpu or max(limits.pack_tokens, 2 * longest)
     recompute = config.model.enable_gradient_checkpointing
     if recompute is None:
-        recompute = (free - head) // _activation_bytes(shape, width, False) < max(longest, wanted // 8)
-    per_token = _activation_bytes(shape, width, recompute)
+        recompute = (free - head) // _activation_bytes(shape, width, is_cpu, False) < max(longest, wanted // 8)
+    per_token = _activation_bytes(shape, width, is_cpu, recompute)
     budget = config.actor.ppo_max_token_len_per_gpu or max(min(wanted, (free - head) // per_token), longest)
 
     # K/V is sized for responses that all reach the limit, and grows by half at a time.
@@ -93,9 +94,10 @@ def _resident_bytes(config: Config, shape: ModelShape, width: int) -> int:
     return copies * shape.num_parameters * width + shape.num_trainable * (12 if width == 4 else 16)
 
 
-def _activation_bytes(shape: ModelShape, width: int, recompute: bool) -> int:
-    """What the backward pass keeps for one token. Norms keep theirs in float32."""
-    layer = width * (4 * shape.hidden_size + 3 * shape.query_size + 4 * shape.kv_size + 4 * shape.mlp_size)
-    layer += 8 * shape.hidden_size
+def _activation_bytes(shape: ModelShape, width: int, is_cpu: bool, recompute: bool) -> int:
+    """What the backward pass keeps for one token."""
+    layer = width * (4 * shape.hidden_size + 2 * shape.query_size + 2 * shape.kv_size + 3 * shape.mlp_size)
+    if not is_cpu:  # with transformers' own norms and MLPs, and the prompt's K/V beside each response
+        layer += 8 * shape.hidden_size + width * (shape.query_size + 2 * shape.kv_size + shape.mlp_size)
     kept = width * shape.hidden_size if recompute else layer
     return shape.num_layers * kept + 2 * layer

@@ -76,7 +76,7 @@ class PromptSet:
 
     def __getitem__(self, index: int) -> Prompt:
         row, conversation = int(self._row_indices[index]), int(self._token_indices[index])
-        truth, data_source, extra_info = pickle.loads(self._rows.table["reward_inputs"][row].as_py())
+        truth, data_source, extra_info, names_source = pickle.loads(self._rows.table["reward_inputs"][row].as_py())
         return Prompt(
             token_ids=tuple(self._tokens["token_ids"][conversation].values.to_pylist()),
             text=self._tokens["text"][conversation].as_py(),
@@ -84,6 +84,7 @@ class PromptSet:
             data_source=data_source,
             extra_info=extra_info,
             origin=self._rows.origin(row),
+            names_source=names_source,
         )
 
     def __iter__(self) -> Iterator[Prompt]:
@@ -128,7 +129,7 @@ def _read(sources: list[Source], config: DataConfig, key: str) -> tuple[_Rows, l
 
     def records(source_index: int, source: Source) -> Iterator[tuple[Any, ...]]:
         number = None
-        for number, (messages, truth, data_source, extra_info) in read_examples(source, config):
+        for number, (messages, truth, data_source, *rest) in read_examples(source, config):
             try:
                 conversation = conversations.setdefault(_encode_json(messages).encode(), len(conversations))
             except UnicodeEncodeError:
@@ -136,7 +137,7 @@ def _read(sources: list[Source], config: DataConfig, key: str) -> tuple[_Rows, l
                     f"{source.location} {number}: the prompt has half of a Unicode surrogate pair. Remove it."
                 ) from None
             content_hash = xxhash.xxh3_64_intdigest(ascii((truth, data_source)).encode())
-            yield source_index, number, conversation, pickle.dumps((truth, data_source, extra_info)), content_hash
+            yield source_index, number, conversation, pickle.dumps((truth, data_source, *rest)), content_hash
         if number is None:
             raise DataError(f"{key}: {source.name} has no rows. Add some, or take it off the list.")
 

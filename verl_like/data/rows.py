@@ -37,6 +37,7 @@ class Example(NamedTuple):
     truth: Any
     data_source: str
     extra_info: dict[str, Any]
+    names_source: bool
 
 
 def read_examples(source: Source, config: DataConfig) -> Iterator[tuple[int, Example]]:
@@ -89,7 +90,9 @@ class _Layout:
             extra_info.update(as_object(row[self._extra_info], self._extra_info))
         named_source = value_at(row, self._data_source) if self._data_source else None
         data_source = self._default_data_source if is_blank(named_source) else str(named_source).strip()
-        return Example(self._read_conversation(row), self._read_truth(row), data_source, extra_info)
+        return Example(
+            self._read_conversation(row), self._read_truth(row), data_source, extra_info, not is_blank(named_source)
+        )
 
     def _read_conversation(self, row: Row) -> list[Message]:
         messages = read_messages(value_at(row, self._prompt))

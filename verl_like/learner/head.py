@@ -13,6 +13,9 @@ class Scores:
     entropies: Tensor
 
 
+# On a CPU the softmax's temporaries are made for this many logits at a time, so that they stay in the cache.
+CPU_BLOCK_LOGITS = 2**19
+
 ChunkLoss = Callable[[Scores, slice], Tensor]
 
 
@@ -25,7 +28,7 @@ class ChunkedHead:
     @torch.no_grad()
     def score(self, hidden_states: Tensor, labels: Tensor) -> Scores:
         chunks = self._chunks(len(labels))
-        return _join([self._softmax(self.logits(hidden_states[chunk]), labels[chunk])[0] for chunk in chunks])
+        return _join([self._score(self.logits(hidden_states[chunk]), labels[chunk]) for chunk in chunks])
 
     def backward(self, hidden_states: Tensor, labels: Tensor, loss: ChunkLoss) -> Scores:
         """Backpropagates the sum of `loss` over the chunks. Each chunk's logits are computed once."""
@@ -42,29 +45,40 @@ class ChunkedHead:
         size = -(-num_tokens // -(-num_tokens // self.chunk_tokens))  # equal chunks, without a thin last one
         return (slice(start, start + size) for start in range(0, num_tokens, size))
 
-    def _softmax(self, logits: Tensor, labels: Tensor) -> tuple[Scores, Tensor, Tensor]:
-        """Also gives the log-probs and probabilities of the whole vocabulary. May overwrite `logits`."""
-        tempered = logits.detach().float()
-        if self.temperature != 1:
-            tempered.div_(self.temperature)
-        probs = tempered.softmax(-1)
-        logprobs = torch.log_softmax(tempered, -1, out=tempered)
-        entropies = -(probs[:, None] @ logprobs[:, :, None]).flatten()
-        return Scores(logprobs.gather(-1, labels[:, None])[:, 0], entropies), logprobs, probs
+    def _blocks(self, logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Some rows at a time, with their log-probs over the whole vocabulary."""
+        size = max(CPU_BLOCK_LOGITS // logits.shape[1], 2) if logits.is_cpu else len(logits)
+        for start in range(0, len(logits), size):
+            block = logits[start : start + size].float()
+            yield (
+                slice(start, start + size),
+                (block if self.temperature == 1 else block / self.temperature).log_softmax(-1),
+            )
+
+    def _score(self, logits: Tensor, labels: Tensor) -> Scores:
+        return _join(
+            [
+                Scores(logprobs.gather(-1, labels[rows, None])[:, 0], -logprobs.exp().mul_(logprobs).sum(-1))
+                for rows, logprobs in self._blocks(logits)
+            ]
+        )
 
     def _backward_chunk(self, inputs: Tensor, labels: Tensor, loss: ChunkLoss, chunk: slice) -> Scores:
-        logits = self.logits(inputs)
-        scores, logprobs, probs = self._softmax(logits, labels)
+        output = self.logits(inputs)
+        logits = output.detach()
+        scores = self._score(logits, labels)
         leaves = scores.logprobs.detach().requires_grad_(), scores.entropies.detach().requires_grad_()
-        by_logprob, by_entropy = torch.autograd.grad(loss(Scores(*leaves), chunk), leaves, allow_unused=True)
+        tempered_loss = loss(Scores(*leaves), chunk) / self.temperature
+        by_logprob, by_entropy = torch.autograd.grad(tempered_loss, leaves, allow_unused=True)
 
-        # By hand, to work in place: d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
-        factor = by_logprob = by_logprob[:, None] / self.temperature
-        if by_entropy is not None:
-            factor = logprobs.add_(scores.entropies[:, None]).mul_(by_entropy[:, None] / self.temperature)
-            factor.add_(by_logprob)
-        logits_grad = probs.mul_(factor).neg_().scatter_add_(-1, labels[:, None], by_logprob)
-        logits.backward(logits_grad.to(logits.dtype))
+        # By hand, so that the gradient can take the logits' place:
+        # d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
+        for rows, logprobs in self._blocks(logits):
+            factor = -by_logprob[rows, None]
+            if by_entropy is not None:
+                factor = factor - by_entropy[rows, None] * (logprobs + scores.entropies[rows, None])
+            logits[rows] = logprobs.exp_().mul_(factor).scatter_add_(-1, labels[rows, None], by_logprob[rows, None])
+        output.backward(logits)
         return scores
 
 

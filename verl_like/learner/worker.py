@@ -84,7 +84,7 @@ class TrainingWorker:
         has_old = all(columns.old is not None for columns in trained)
 
         def accumulate(trained: list[_Columns]) -> Counter[str]:
-            self.learner.optimizer.discard_gradients()
+            self.learner.optimizer.zero_gradients()
             sums: Counter[str] = Counter()
             for members, pack in self._packs(trained):
                 scores, shares = self.learner.accumulate(pack, self._loss_inputs(members, batch, has_old))

@@ -11,6 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from verl_like.models.cpu_attention import BlockAttention, blocks_of
 from verl_like.records import Family
 
 IMPLEMENTATION = "verl_like"
@@ -40,6 +41,8 @@ def _dispatch(
     """Hands a layer's call to the `attend` and `windows` that the model's caller passed."""
     if "attend" not in kwargs or attention_mask is not None or kwargs.get("softcap") or kwargs.get("s_aux") is not None:
         raise UnsupportedAttention
+    if key.shape != value.shape:
+        raise UnsupportedAttention
     index: Any = module.layer_idx
     layer = Layer(index, kwargs.get("scaling"), kwargs["windows"][index])
     return kwargs["attend"](query, key, value, layer).transpose(1, 2), None
@@ -50,14 +53,18 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 class PackedAttention:
     def __init__(self, families: Sequence[Family]) -> None:
-        self.families = families
-        self.lengths = [length for family in families for length in (family.prefix_length, *family.suffix_lengths)]
+        self._families = families
+        self._lengths = [length for family in families for length in (family.prefix_length, *family.suffix_lengths)]
+        self._longest = max(family.prefix_length + max(family.suffix_lengths, default=0) for family in families)
+        self._blocks = list(blocks_of(families))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        if query.is_cpu and (layer.window is None or layer.window >= self._longest):
+            return BlockAttention.apply(query, key, value, self._blocks, layer.scale)
         # One split has one backward step, where each slice would fill a whole gradient of its own.
-        segments = zip(*(states.split(self.lengths, dim=2) for states in (query, key, value)), strict=True)
+        segments = zip(*(states.split(self._lengths, dim=2) for states in (query, key, value)), strict=True)
         outputs = []
-        for family in self.families:
+        for family in self._families:
             prefix_query, prefix_key, prefix_value = next(segments)
             outputs.append(_causal(prefix_query, prefix_key, prefix_value, layer))
             for own_query, own_key, own_value in itertools.islice(segments, len(family.suffix_lengths)):

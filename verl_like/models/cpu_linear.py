@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+SLICE_ROWS = 2048
+
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
@@ -19,29 +21,36 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        ctx.main_grad = getattr(weight, "main_grad", None)
         return _product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
-        rows = grad.flatten(0, -2)
-        return (
-            _product(grad, weight.T) if for_inputs else None,
-            _product(rows.T, inputs.flatten(0, -2).contiguous().T) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+        rows, weight_grad = grad.flatten(0, -2), None
+        if for_weight and ctx.main_grad is None:
+            weight_grad = _matmul(rows.T, inputs.flatten(0, -2))
+        elif for_weight:
+            # Added a slice at a time, the output head's gradient never needs a second whole copy.
+            for total, columns in zip(ctx.main_grad.split(SLICE_ROWS), rows.split(SLICE_ROWS, dim=1), strict=True):
+                total.add_(_matmul(columns.T, inputs.flatten(0, -2)))
+        return _matmul(grad, weight) if for_inputs else None, weight_grad, rows.sum(0) if for_bias else None
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    return _product(left, right.contiguous().T) if left.dtype == torch.float32 else left @ right
 
 
 class OneDnnLinear(nn.Linear):
+    """If the weight has a `main_grad`, its gradient is added there and not to `grad`."""
+
     packed_weight: Tensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return _product(input, self.weight if self.packed_weight is None else self.packed_weight, self.bias)
-        if input.dtype == torch.float32:
+        if torch.is_grad_enabled():
             return _Linear.apply(input, self.weight, self.bias)
-        return super().forward(input)
+        return _product(input, self.weight if self.packed_weight is None else self.packed_weight, self.bias)
 
 
 def use_onednn(model: nn.Module, dtype: torch.dtype) -> None:

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from verl_like.errors import ConfigError
 from verl_like.models.attention import IMPLEMENTATION, Attention, PackedAttention, UnsupportedAttention
+from verl_like.models.cpu_layers import use_lean_layers
 from verl_like.models.cpu_linear import use_onednn
 from verl_like.records import Family
 
@@ -26,6 +27,7 @@ class LanguageModel:
         self.device = module.device
         if self.device.type == "cpu":
             use_onednn(module, dtype)
+            use_lean_layers(module, dtype)
         self.recomputes = False
         self._config = module.config.get_text_config()
         self._windows = _windows(self._config)

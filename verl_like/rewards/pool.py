@@ -69,7 +69,7 @@ class RewardPool:
             return
         for prompt in prompts:
             try:
-                builtin.check_row(prompt.data_source, prompt.truth)
+                builtin.check_row(self._data_source(prompt), prompt.truth)
             except RewardError as error:
                 raise RewardError(f"{prompt.origin}: {error}") from None
 
@@ -86,10 +86,13 @@ class RewardPool:
         return rewards
 
     def _submit(self, prompt: Prompt, answers: Sequence[Answer]) -> list[Future[list[Verdict]]]:
-        responses = [_arguments(prompt, answer) for answer in answers]
+        responses = [_arguments(prompt, self._data_source(prompt), answer) for answer in answers]
         if self._spec.is_batch and responses:
             return [self._dispatcher.submit(responses)]
         return [self._dispatcher.submit([response]) for response in responses]
+
+    def _data_source(self, prompt: Prompt) -> str:
+        return "" if self._is_builtin and not prompt.names_source else prompt.data_source
 
     def _try_function(self, prompts: Sequence[Prompt]) -> None:
         """Made-up replies may be ones that the function rightly rejects, so one success is enough."""
@@ -125,9 +128,9 @@ class RewardPool:
         return Reward(self._config.error_score, {"score": self._config.error_score}, error=verdict)
 
 
-def _arguments(prompt: Prompt, answer: Answer) -> dict[str, Any]:
+def _arguments(prompt: Prompt, data_source: str, answer: Answer) -> dict[str, Any]:
     return {
-        "data_source": prompt.data_source,
+        "data_source": data_source,
         "solution_str": answer.text,
         "ground_truth": prompt.truth,
         # verl counts the prompt and the reply as a turn each.

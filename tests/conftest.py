@@ -1,0 +1,47 @@
+import functools
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("qwen3")` is the folder of a tiny random model of that family."""
+    from tests.tiny import save_model
+
+    @functools.cache
+    def build(family, settings):
+        return save_model(tmp_path_factory.mktemp(family), family, **json.loads(settings))
+
+    return lambda family="llama", **settings: build(family, json.dumps(settings))
+
+
+@pytest.fixture(scope="session")
+def sums_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "sums.jsonl"
+    rows = [{"prompt": f"{i}+{i * i % 7}" + "?" * (i % 5), "answer": str(i + i * i % 7)} for i in range(24)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.fixture
+def settings(tiny_model, sums_file, tmp_path):
+    """A whole, tiny run."""
+    return {
+        "hardware": "cpu",
+        "model.path": tiny_model(),
+        "model.dtype": "float32",
+        "data.train_files": sums_file,
+        "data.train_batch_size": 4,
+        "data.max_prompt_length": 32,
+        "data.max_response_length": 10,
+        "rollout.n": 4,
+        "actor.optim.lr": 1e-3,
+        "custom_reward_function.path": str(Path(__file__).with_name("reward_functions.py")),
+        "trainer.total_training_steps": 3,
+        "trainer.default_local_dir": str(tmp_path / "run"),
+    }

@@ -1,0 +1,224 @@
+"""Packing, sharing, chunking and skipping leave the gradient as the oracle computes it."""
+
+import dataclasses
+import math
+
+import numpy as np
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.oracle import relative_error
+from tests.replay import Replay, random_groups
+from tests.tiny import FAMILIES, UNSHARED_FAMILIES
+from verl_like.errors import RunError
+from verl_like.records import Reward
+
+AGGREGATIONS = ["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+OFF_POLICY = [
+    "actor.ppo_mini_batch_size=2",
+    "actor.ppo_epochs=2",
+    "actor.clip_ratio_high=0.28",
+    "actor.clip_ratio_c=1.1",
+]
+KL_AND_ENTROPY = ["actor.use_kl_loss=true", "actor.kl_loss_coef=0.3", "actor.entropy_coeff=0.1"]
+LORA = "model.lora_rank=4"
+
+
+def assert_equals_oracle(replay):
+    metrics, expected_metrics = replay.run(), []
+    for (weights, gradient), groups in zip(replay.updates, replay.mini_batches, strict=True):
+        expected, of_update = replay.oracle.gradient(weights, groups)
+        expected_metrics.append(of_update)
+        assert relative_error(gradient, expected) < 1e-5
+    assert relative_error(replay.change(), replay.change(replay.oracle.train(replay.mini_batches))) < 1e-3
+    return metrics, {name: np.mean([update[name] for update in expected_metrics]) for name in expected_metrics[0]}
+
+
+def count_fed_tokens(replay):
+    counts = []
+    embedding = replay.learner.model.module.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    return counts
+
+
+@pytest.mark.parametrize("lora", [[], [LORA]], ids=["full", "lora"])
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+@pytest.mark.parametrize("loss", ["vanilla", "gspo", "cispo", "sapo"])
+def test_each_loss_and_aggregation(tiny_model, loss, aggregation, lora):
+    choices = f"actor.policy_loss.loss_mode={loss}", f"actor.loss_agg_mode={aggregation}", "rollout.temperature=0.8"
+    metrics, expected = assert_equals_oracle(Replay(tiny_model(), *choices, *OFF_POLICY, *KL_AND_ENTROPY, *lora))
+    if loss in ("cispo", "sapo"):
+        del expected["actor/pg_clipfrac"]
+    elif not lora:
+        assert all(value > 0 for name, value in expected.items() if "clipfrac" in name), "the clips were not reached"
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+@pytest.mark.parametrize("loss", ["vanilla", "gspo", "cispo", "sapo"])
+def test_skipped_responses_stay_in_the_denominator(tiny_model, loss, aggregation):
+    choices = f"actor.policy_loss.loss_mode={loss}", f"actor.loss_agg_mode={aggregation}", "actor.loss_scale_factor=5"
+    metrics, _ = assert_equals_oracle(Replay(tiny_model(), *choices, *OFF_POLICY))
+    assert metrics["actor/skipped_token_ratio"] > 0
+
+
+@pytest.mark.parametrize("lora", [[], [LORA]], ids=["full", "lora"])
+@pytest.mark.parametrize("token_budget", [1, 20, 33, 10_000])
+def test_any_token_budget(tiny_model, token_budget, lora):
+    assert_equals_oracle(Replay(tiny_model(), *KL_AND_ENTROPY, *OFF_POLICY, *lora, token_budget=token_budget))
+
+
+@pytest.mark.parametrize("lora", [[], [LORA]], ids=["full", "lora"])
+@pytest.mark.parametrize("family", [*FAMILIES, *UNSHARED_FAMILIES])
+def test_each_family(tiny_model, family, lora):
+    replay = Replay(tiny_model(family), *KL_AND_ENTROPY, *lora)
+    assert replay.learner.model.shares_prompts == (family in FAMILIES)
+    assert_equals_oracle(replay)
+
+
+@pytest.mark.parametrize("lora", [[], [LORA]], ids=["full", "lora"])
+def test_recomputation(tiny_model, lora):
+    replay = Replay(tiny_model(), *lora, recompute=True, token_budget=10_000)
+    calls = []
+    replay.learner.model.backbone.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert_equals_oracle(replay)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("kl_in_reward", [False, True])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        ["algorithm.adv_estimator=grpo"],
+        ["algorithm=dr_grpo"],
+        ["algorithm.adv_estimator=rloo"],
+        ["algorithm.adv_estimator=remax", "algorithm.gamma=0.9"],
+        ["algorithm.adv_estimator=reinforce_plus_plus", "algorithm.gamma=0.9"],
+        ["algorithm.adv_estimator=reinforce_plus_plus_baseline"],
+    ],
+    ids=lambda overrides: overrides[0].split("=")[1],
+)
+def test_each_estimator(tiny_model, estimator, kl_in_reward):
+    kl = [f"algorithm.use_kl_in_reward={kl_in_reward}", "algorithm.kl_ctrl.kl_coef=0.2"]
+    replay = Replay(tiny_model(), *estimator, *kl, "actor.ppo_mini_batch_size=2")
+    metrics, _ = assert_equals_oracle(replay)
+    advantages = replay.oracle.advantages[replay.oracle.mask.bool()]
+    logged = [metrics[f"critic/advantages/{name}"] for name in ("mean", "max", "min")]
+    assert logged == pytest.approx([float(f(advantages)) for f in (torch.mean, torch.max, torch.min)], abs=1e-4)
+
+
+@pytest.mark.parametrize("form", ["kl", "abs", "mse", "low_var_kl", "k1+", "k3+"])
+def test_each_kl_form(tiny_model, form):
+    metrics, expected = assert_equals_oracle(Replay(tiny_model(), *KL_AND_ENTROPY, f"actor.kl_loss_type={form}"))
+    assert metrics["actor/kl_loss"] == pytest.approx(expected["actor/kl_loss"], abs=1e-5)
+
+
+def test_the_reference_of_a_loaded_adapter_is_that_adapter(tiny_model, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False, lora_dropout=0.5)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model()), config).save_pretrained(tmp_path)
+    assert_equals_oracle(Replay(tiny_model(), {"model.lora_adapter_path": tmp_path}, *KL_AND_ENTROPY))
+
+
+def test_dropout_is_off(tiny_model):
+    assert_equals_oracle(Replay(tiny_model(attention_dropout=0.5), recompute=True))
+
+
+def test_a_response_whose_reward_failed_leaves_its_group(tiny_model):
+    groups = random_groups(n=4)
+    whole, replay = (
+        Replay(tiny_model(), groups=groups),
+        Replay(tiny_model(), groups=[(p, r[1:], g) for p, r, g in groups]),
+    )
+    replay.groups = [
+        dataclasses.replace(group, outcomes=(dataclasses.replace(first, reward=Reward(None, error="x")), *rest))
+        for group in whole.groups
+        for first, *rest in [group.outcomes]
+    ]
+    assert_equals_oracle(replay)
+
+
+def test_an_on_policy_update_feeds_each_prompt_once_and_no_response_without_advantage(tiny_model):
+    groups = random_groups(uniform=(1, 2))
+    replay = Replay(tiny_model(), groups=groups, token_budget=10_000)
+    fed = count_fed_tokens(replay)
+    replay.run()
+    assert fed == [sum(len(p) + sum(len(ids) - 1 for ids, _ in responses) for p, responses, _ in groups[::3])]
+
+
+def test_logits_exist_only_for_a_chunk_of_sampled_tokens(tiny_model):
+    replay, rows = Replay(tiny_model(), groups=(groups := random_groups(uniform=()))), []
+    replay.learner.model.head.register_forward_hook(lambda *call: rows.append(len(call[-1])))
+    replay.run()
+    assert max(rows) <= 7
+    assert sum(rows) == sum(len(ids) for _, responses, _ in groups for ids, _ in responses)
+
+
+def test_a_wholly_skipped_update_steps_on_zero_gradients(tiny_model):
+    replay = Replay(tiny_model(), "actor.ppo_mini_batch_size=2", groups=random_groups(uniform=(2, 3)))
+    replay.run()
+    assert not any(gradient.any() for gradient in replay.updates[1][1].values())
+    assert relative_error(replay.change(), replay.change(replay.oracle.train(replay.mini_batches))) < 1e-3
+
+
+@pytest.mark.parametrize("lora", [[], [LORA]], ids=["full", "lora"])
+def test_bfloat16_computes_on_float32_masters(tiny_model, lora):
+    replay = Replay(tiny_model(), "actor.optim.lr=1e-6", *lora, dtype="bfloat16", token_budget=20)
+    replay.run()
+    weights, gradient = replay.updates[0]
+    assert relative_error(gradient, replay.oracle.gradient(weights, replay.mini_batches[0])[0]) < 0.1
+    assert {weight.dtype for weight in replay.learner.model.module.parameters()} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in replay.learner.optimizer.state().values()} == {torch.float32}
+    # A step this small vanishes in bfloat16.
+    assert torch.cat([change.flatten() for change in replay.change().values()]).ne(0).float().mean() > 0.9
+    masters = replay.learner.optimizer.masters
+    assert all(torch.equal(weight, masters[name].bfloat16()) for name, weight in replay.learner.weights())
+
+
+def test_non_finite_gradients_skip_the_update_and_several_stop_the_run(tiny_model):
+    replay = Replay(tiny_model())
+    replay.learner.model.backbone.norm.weight.register_hook(lambda grad: grad * math.inf)
+    for _ in range(2):
+        assert not math.isfinite(replay.run()["actor/grad_norm"])
+    with pytest.raises(RunError, match="3 gradients in a row were not finite"):
+        replay.run()
+    assert not any(change.any() for change in replay.change().values())
+
+
+@pytest.mark.parametrize("uniform", [(), range(4)], ids=["trained", "all skipped"])
+def test_a_gap_between_engine_and_learner_stops_the_run(tiny_model, uniform):
+    replay = Replay(tiny_model(), groups=random_groups(uniform=uniform))
+    for group in replay.groups:
+        for episode in group.payload.episodes:
+            episode.sequences[0].rollout_logprobs[:] -= 0.1
+    with pytest.raises(RunError, match=r"Engine and learner disagree.* 0\.1 on average.*stale weights"):
+        replay.run()
+
+
+def run_out_of_memory(replay, is_too_large):
+    """Stands in for a GPU's allocator."""
+
+    def check(module, inputs):
+        if is_too_large(inputs[0].shape[1]):
+            raise torch.OutOfMemoryError
+
+    replay.learner.model.backbone.norm.register_forward_pre_hook(check)
+
+
+def test_running_out_of_memory_retries_with_smaller_packs(tiny_model, caplog):
+    replay, calls = Replay(tiny_model(), *OFF_POLICY[1:], token_budget=64), iter(range(1000))
+    # Only the second pack fails, when the first has already added its gradient.
+    run_out_of_memory(replay, lambda tokens: next(calls) == 1)
+    assert_equals_oracle(replay)
+    assert "packs of 32 tokens" in caplog.text
+
+
+def test_running_out_of_memory_on_one_sequence_tries_recomputation_and_then_explains(tiny_model):
+    replay = Replay(tiny_model())
+    run_out_of_memory(replay, lambda tokens: not replay.learner.model.recomputes)
+    assert_equals_oracle(replay)
+    replay = Replay(tiny_model())
+    run_out_of_memory(replay, lambda tokens: True)
+    with pytest.raises(RunError, match=r"does not fit the device's memory\. Lower"):
+        replay.run()
