@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: quickstart test test-slow lint format benchmark settings-page
+
+quickstart: .venv/.base
+	$(BIN)/python -m verl_like.main_ppo --config-name=quickstart $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -q $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -m slow $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+benchmark: .venv/.bench
+	$(BIN)/python benchmarks/versus_trl.py $(ARGS)
+
+settings-page: .venv/.dev
+	$(BIN)/python -m tests.test_config
+
+.venv/.base: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(INSTALL) --editable '.[$*]'
+	touch $@
