@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
+os.environ.pop("RAY_ADDRESS", None)
 
 
 @pytest.fixture(scope="session")

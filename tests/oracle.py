@@ -34,10 +34,39 @@ def aggregate(values, mask, mode, scale):
     }[mode]
 
 
+def correct(x, mask, settings):
+    """Importance weights, and the mask after rejection."""
+    weights, total = torch.ones_like(x), (x * mask).sum(-1, keepdim=True)
+    if settings.rollout_is:
+        exponent = x if settings.rollout_is == "token" else total.expand_as(x)
+        weights = exponent.clamp(-20, 20).exp().clamp(max=settings.rollout_is_threshold)
+    if settings.rollout_is_batch_normalize:
+        weights = weights / (masked_mean(weights, mask) if settings.rollout_is == "token" else weights.mean())
+    kept = mask
+    for rule, bound in zip(
+        *((text or "").split(",") for text in (settings.rollout_rs, settings.rollout_rs_threshold)), strict=True
+    ):
+        if rule:
+            k = {"1": -x, "2": x**2 / 2, "3": x.exp() - 1 - x}[rule[-1]] * mask
+            sums = k.sum(-1, keepdim=True)
+            value = {
+                "token": k,
+                "seq_sum": sums,
+                "seq_mean": sums / mask.sum(-1, keepdim=True),
+                "seq_max": k.amax(-1, True),
+            }[rule[:-3]]
+            *low, high = map(float, bound.split("_"))
+            if rule[-1] == "1":
+                kept = kept * (value.exp() >= (low[0] if low else 1 / high)) * (value.exp() <= high)
+            else:
+                kept = kept * (value <= high)
+    return weights, kept
+
+
 class Oracle:
     """`groups` is a list of `(prompt ids, [(response ids, score), ...], greedy score)`."""
 
-    def __init__(self, model, reference, config, groups):
+    def __init__(self, model, reference, config, groups, engine_noise=0.0):
         self.model, self.config, self.width = model.eval(), config, config.data.max_response_length
         self.rows = [(prompt, ids) for prompt, responses, _ in groups for ids, _ in responses]
         self.group_of = torch.tensor([g for g, (_, responses, _) in enumerate(groups) for _ in responses])
@@ -45,6 +74,12 @@ class Oracle:
         everything = range(len(self.rows))
         with torch.no_grad():
             self.old, self.ref = self.forward(model, everything)[0], self.forward(reference.eval(), everything)[0]
+        self.rollout = self.old + engine_noise * torch.randn(self.old.shape, generator=torch.Generator().manual_seed(0))
+        self.weights, self.bypasses = torch.ones_like(self.old), config.algorithm.rollout_correction.bypass_mode
+        if self.bypasses:
+            self.old = self.rollout
+        else:
+            self.weights, self.mask = correct(self.old - self.rollout, self.mask, config.algorithm.rollout_correction)
         rewards = torch.zeros_like(self.mask, dtype=torch.float64)
         for row, (ids, score) in enumerate(response for _, responses, _ in groups for response in responses):
             rewards[row, len(ids) - 1] = score
@@ -91,12 +126,16 @@ class Oracle:
         rows = [row for row, group in enumerate(self.group_of.tolist()) if group in groups]
         mask, old, advantages = self.mask[rows], self.old[rows], self.advantages[rows]
         logprobs, entropies = self.forward(model, rows)
+        weights, correction = self.weights[rows], self.config.algorithm.rollout_correction
+        if self.bypasses:
+            weights, mask = correct(logprobs.detach() - old, mask, correction)
+            mode, weights = ("reinforce", weights) if correction.loss_type == "reinforce" else ("vanilla", 1)
         low, high, scale = 1 - actor.clip_ratio_low, 1 + actor.clip_ratio_high, actor.loss_scale_factor or self.width
 
         difference = (logprobs - old).clamp(-20, 20)
         ratio = difference.exp()
         if mode == "gspo":
-            mean = ((logprobs - old) * mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True)
+            mean = ((logprobs - old) * mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
             ratio = (mean.detach() + logprobs - logprobs.detach()).clamp(max=10).exp()
         plain, clipped = -advantages * ratio, -advantages * ratio.clamp(low, high)
         losses = torch.maximum(plain, clipped)
@@ -110,12 +149,14 @@ class Oracle:
             losses = torch.where(advantages < 0, torch.minimum(losses, ceiling), losses)
         elif mode == "cispo":
             losses = -ratio.clamp(low, high).detach() * advantages * logprobs
+        elif mode == "reinforce":
+            losses = -advantages * logprobs
         elif mode == "sapo":
             tau = torch.where(advantages > 0, actor.tau_pos, actor.tau_neg)
             losses = -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
 
         policy_mode = "seq-mean-token-mean" if mode in ("gspo", "sapo") else actor.loss_agg_mode
-        total = metrics["actor/pg_loss"] = aggregate(losses, mask, policy_mode, scale)
+        total = metrics["actor/pg_loss"] = aggregate(weights * losses, mask, policy_mode, scale)
         total = total - actor.entropy_coeff * aggregate(entropies, mask, actor.loss_agg_mode, scale)
         if actor.use_kl_loss:
             divergence = kl(logprobs, self.ref[rows], actor.kl_loss_type)

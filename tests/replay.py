@@ -6,9 +6,10 @@ import random
 import numpy as np
 import peft
 import torch
+import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from tests.oracle import Oracle
+from tests.oracle import Oracle, relative_error
 from tests.tiny import VOCABULARY
 from verl_like.config.load import load_config
 from verl_like.config.planner import MemoryPlan
@@ -37,54 +38,99 @@ def random_groups(num_groups=4, n=3, uniform=(1,), seed=0):
     return [(tokens(rng.randint(1, 9)), [response(g, i) for i in range(n)], 0.3) for g in range(num_groups)]
 
 
-def as_records(groups, rollout_logprobs):
+def as_records(groups, rollout_logprobs, version):
     records, logprobs = [], iter(rollout_logprobs)
     for number, (prompt, responses, greedy) in enumerate(groups):
         episodes, outcomes = [], []
         for ids, score in responses:
-            columns = np.ones(len(ids), bool), next(logprobs)[: len(ids)].numpy(), np.zeros(len(ids), np.int32)
-            episodes.append(Episode((TokenSequence(tuple(prompt), np.array(ids), *columns),), ""))
+            columns = np.ones(len(ids), bool), next(logprobs)[: len(ids)].numpy(), np.full(len(ids), version, np.int32)
+            episodes.append(Episode((TokenSequence(tuple(prompt), np.array(ids), *columns),)))
             outcomes.append(Outcome(Reward(score), 0.0, "stop", len(ids)))
         row, baseline = Prompt(tuple(prompt), "", None, "test", {}, "test"), Outcome(Reward(greedy), 0.0, "stop", 1)
         records.append(Group(number, row, tuple(outcomes), HeldEpisodes(tuple(episodes)), baseline))
     return records
 
 
-def copy_of(tensors):
-    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+def from_all_ranks(value):
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+class OneRank:
+    """Lets every rank of a process group run the same consumer, for its own worker."""
+
+    def __init__(self, worker, split):
+        self.worker, self.split = worker, split
+        self.num_replicas = len(from_all_ranks(None)) // split
+
+    async def on_learners(self, call):
+        replica = dist.get_rank() // self.split if dist.is_initialized() else 0
+        return from_all_ranks(await call(self.worker, replica))[:: self.split]
 
 
 class Replay:
-    def __init__(self, path, *overrides, groups=None, token_budget=64, dtype="float32", recompute=False):
+    def __init__(
+        self,
+        path,
+        *overrides,
+        groups=None,
+        token_budget=64,
+        dtype="float32",
+        recompute=False,
+        sharding=None,
+        split=1,
+        engine_noise=0.0,
+    ):
         base = {"model.path": path, "data.max_prompt_length": 16, "data.max_response_length": MAX_RESPONSE}
         self.config = config = load_config([base | {"actor.optim.lr": 2e-3}, *overrides])
-        plan = MemoryPlan(dtype, token_budget, head_chunk_tokens=7, recompute=recompute, max_num_seqs=8, peak_bytes=0)
+        plan = MemoryPlan(
+            dtype,
+            token_budget,
+            7,
+            recompute,
+            max_num_seqs=8,
+            peak_bytes=0,
+            sharding=sharding,
+            sequence_parallel_size=split,
+        )
         self.learner = Learner(config, read_model_files(config.model), plan, torch.device("cpu"))
-        self.worker = TrainingWorker(self.learner, config, token_budget)
-        self.consumer = Consumer(self.worker, config, dtype, config.algorithm.kl_ctrl.kl_coef)
+        self.worker = TrainingWorker(self.learner, config)
+        self.consumer = Consumer(OneRank(self.worker, split), config, dtype, 100, config.algorithm.kl_ctrl.kl_coef)
 
         # Away from the reference, so that KL terms and both LoRA factors have a gradient.
-        masters, generator = self.learner.optimizer.masters, torch.Generator().manual_seed(0)
-        for master in masters.values():
-            master.data += 0.02 * torch.randn(master.shape, generator=generator)
-        self.learner.optimizer.refresh_copies()
-        self.start = copy_of(masters)
+        generator = torch.Generator().manual_seed(0)
+        for shard in self.learner.policy.masters.values():
+            noise = 0.02 * torch.randn(shard.total_rows, *shard.tensor.shape[1:], generator=generator)
+            shard.tensor.add_(noise[shard.first_row :][: len(shard.tensor)])
+        self.learner.policy.masters_changed()
+        self.start = self.whole()
 
         model, reference = self._plain_model(path), self._plain_model(path)
         assert not model.load_state_dict(self.start, strict=False).unexpected_keys
         groups = groups or random_groups()
-        self.oracle = Oracle(model, reference, config, groups)
-        self.groups = as_records(groups, self.oracle.old)
+        self.oracle = Oracle(model, reference, config, groups, engine_noise)
+        self.groups = as_records(groups, self.oracle.rollout, version=-5 if engine_noise else 0)
 
         self.updates = []
         step = self.learner.optimizer.step
 
         def recording_step(lr):
-            grads = {name: torch.zeros_like(m) if m.grad is None else m.grad for name, m in masters.items()}
-            self.updates.append((copy_of(masters), copy_of(grads)))
+            self.updates.append((self.whole(), self.whole(lambda master: master.grad)))
             return step(lr)
 
         self.learner.optimizer.step = recording_step
+
+    def whole(self, part=lambda master: master):
+        """The master weights, or a part of each, put together from all ranks."""
+        masters = self.learner.policy.masters
+        ranks = from_all_ranks({name: (shard.first_row, part(shard.tensor).clone()) for name, shard in masters.items()})
+        whole = {name: torch.zeros(shard.total_rows, *shard.tensor.shape[1:]) for name, shard in masters.items()}
+        for name, (first_row, rows) in (item for rank in ranks for item in rank.items()):
+            whole[name][first_row : first_row + len(rows)] = rows
+        return whole
 
     def _plain_model(self, path):
         model, settings = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), self.config.model
@@ -97,7 +143,12 @@ class Replay:
         return model
 
     def run(self):
-        return asyncio.run(self.consumer.train(self.groups, 1, self.config.actor.optim.lr, Stopwatch()))
+        async def step():
+            await self.worker.begin_step(0)
+            assert not await self.consumer.receive(self.groups)
+            return await self.consumer.train(self.groups, 0, self.config.actor.optim.lr, Stopwatch())
+
+        return asyncio.run(step())
 
     @property
     def mini_batches(self):
@@ -106,5 +157,15 @@ class Replay:
         return [ids[start : start + size] for start in range(0, len(ids), size)] * actor.ppo_epochs
 
     def change(self, weights=None):
-        weights = weights or self.learner.optimizer.masters
+        weights = weights or self.whole()
         return {name: weight.detach() - self.start[name] for name, weight in weights.items()}
+
+
+def assert_equals_oracle(replay):
+    metrics, expected_metrics = replay.run(), []
+    for (weights, gradient), groups in zip(replay.updates, replay.mini_batches, strict=True):
+        expected, of_update = replay.oracle.gradient(weights, groups)
+        expected_metrics.append(of_update)
+        assert relative_error(gradient, expected) < 1e-5
+    assert relative_error(replay.change(), replay.change(replay.oracle.train(replay.mini_batches))) < 1e-3
+    return metrics, {name: np.mean([update[name] for update in expected_metrics]) for name in expected_metrics[0]}

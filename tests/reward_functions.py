@@ -1,7 +1,13 @@
 """Rewards for tiny random models."""
 
+import itertools
+import os
+import signal
 import time
 import zlib
+from pathlib import Path
+
+_calls = itertools.count()
 
 
 def compute_score(solution_str):
@@ -32,3 +38,16 @@ def hangs():
 
 def returns_nan():
     return float("nan")
+
+
+def kills_a_worker(solution_str, marker, after_calls):
+    """SIGKILLs the worker that owns this reward process, once in a run, while it has groups open."""
+    if next(_calls) == after_calls and not Path(marker).exists():
+        Path(marker).touch(exist_ok=False)
+        os.kill(os.getppid(), signal.SIGKILL)
+    return compute_score(solution_str)
+
+
+def slow_on_some_rows(solution_str, ground_truth):
+    time.sleep(0.01 * (int(ground_truth) % 5 == 0))
+    return uniform_on_odd_truths(solution_str, ground_truth)

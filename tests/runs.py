@@ -12,7 +12,15 @@ from verl_like.main_ppo import main
 
 # Forked from a server that has already paid for the imports.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["verl_like.run", "transformers.models.llama.modeling_llama", "tests.runs"])
+processes.set_forkserver_preload(
+    [
+        "verl_like.run",
+        "transformers.models.llama.modeling_llama",
+        "verl_like.learner.fsdp2",
+        "tests.replay",
+        "tests.runs",
+    ]
+)
 
 
 def folder_of(settings):
@@ -38,6 +46,15 @@ def untimed(lines):
 def final_weights(settings):
     (file,) = (folder_of(settings) / "final").glob("*.safetensors")
     return load_file(file)
+
+
+def checkpoint_tensors(settings, step):
+    """Put together from all shards."""
+    rows = {}
+    for file in sorted((folder_of(settings) / f"global_step_{step}").glob("*.safetensors")):
+        for name, tensor in load_file(file).items():
+            rows.setdefault(name, []).append(tensor)
+    return {name: parts[0] if name.startswith("step/") else torch.cat(parts) for name, parts in rows.items()}
 
 
 def saved_steps(settings):

@@ -66,14 +66,18 @@ def test_mini_batches():
 
 @seeded
 @given(
-    st.lists(st.tuples(st.integers(1, 9), st.lists(st.lists(st.booleans(), max_size=8), min_size=1, max_size=5)), min_size=1, max_size=5),
+    st.lists(
+        st.tuples(st.integers(1, 9), st.lists(st.lists(st.booleans(), max_size=8), min_size=1, max_size=5)),
+        min_size=1,
+        max_size=5,
+    ),
     st.integers(1, 60),
     st.booleans(),
 )
 def test_packs_hold_each_episode_once_within_budget_and_score_each_sampled_token(groups, budget, share):
     # A token's id is 1000 x its group + its position, so a label is one more than the token that predicts it.
     episodes = [
-        Episode((TokenSequence(tuple(ids[:length]), np.array(ids[length:]), np.array([*mask, True]), None, None),), "")
+        Episode((TokenSequence(tuple(ids[:length]), np.array(ids[length:]), np.array([*mask, True]), None, None),))
         for number, (length, masks) in enumerate(groups)
         for mask in masks
         for ids in [range(1000 * number, 1000 * number + length + len(mask) + 1)]

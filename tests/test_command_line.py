@@ -12,13 +12,13 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from tests.runs import as_arguments, folder_of, metrics_of
-from verl_like.learner import learner
+from verl_like.learner import policy
 from verl_like.main_ppo import main
 
 
 @pytest.fixture
 def no_model_loads(monkeypatch):
-    monkeypatch.setattr(learner, "load_weights", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(policy, "load_weights", lambda *_: pytest.fail("the model was loaded"))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,15 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(settings, caplog, no_model
 
 def test_cfg_job_prints_the_config_without_torch_or_files(tmp_path):
     script = "import sys; from verl_like.main_ppo import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    command = [sys.executable, "-c", script, "--config-name=quickstart", "--cfg", "job", "actor_rollout_ref.rollout.n=5"]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "--config-name=quickstart",
+        "--cfg",
+        "job",
+        "actor_rollout_ref.rollout.n=5",
+    ]
     config = yaml.safe_load(subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout)
     assert (config["rollout"]["n"], config["trainer"]["default_local_dir"]) == (5, "checkpoints/verl_like/quickstart")
     assert not list(tmp_path.iterdir())

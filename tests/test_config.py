@@ -7,7 +7,7 @@ import pytest
 
 from verl_like.config import schema
 from verl_like.config.load import BUILT_IN, expand_sweeps, load_config
-from verl_like.config.planner import GIB, Device, ModelShape, plan_memory
+from verl_like.config.planner import GIB, Device, Layout, ModelShape, Sharding, plan_memory
 from verl_like.config.render import hide_secrets, to_yaml
 from verl_like.errors import ConfigError
 
@@ -15,21 +15,25 @@ REFERENCE = Path(__file__).parents[1] / "docs/settings.md"
 
 
 def test_verls_spellings_and_every_form_of_override_set_a_key():
-    config = load_config([
-        "+actor_rollout_ref.actor.grad_clip=0.5",
-        "++actor_rollout_ref.rollout.n=3",
-        "rollout.n=5",
-        "rollout.top_k=-1",
-        "data.train_files=['a.parquet', 'b.parquet']",
-        "data.val_files=c.parquet",
-        "data.gen_batch_size=${actor_rollout_ref.rollout.n}",
-        "+reward.reward_kwargs.overlong_buffer_cfg.len=7",
-        "trainer.experiment_name=2024",
-    ])
+    config = load_config(
+        [
+            "+actor_rollout_ref.actor.grad_clip=0.5",
+            "++actor_rollout_ref.rollout.n=3",
+            "rollout.n=5",
+            "rollout.top_k=-1",
+            "data.train_files=['a.parquet', 'b.parquet']",
+            "data.val_files=c.parquet",
+            "data.gen_batch_size=${actor_rollout_ref.rollout.n}",
+            "+reward.reward_kwargs.overlong_buffer_cfg.len=7",
+            "trainer.experiment_name=2024",
+            "algorithm.rollout_correction.rollout_rs_threshold=0.5_2",
+        ]
+    )
     assert (config.actor.optim.clip_grad, config.rollout.n, config.rollout.top_k) == (0.5, 5, None)
     assert (config.data.train_files, config.data.val_files) == (("a.parquet", "b.parquet"), ("c.parquet",))
     assert (config.data.gen_batch_size, config.reward_model.overlong_buffer.len) == (5, 7)
     assert config.trainer.default_local_dir == "checkpoints/verl_like/2024"
+    assert config.algorithm.rollout_correction.rollout_rs_threshold == "0.5_2"
     with pytest.raises(pydantic.ValidationError, match="frozen"):
         config.rollout.n = 2
 
@@ -64,6 +68,9 @@ def test_a_printed_config_loads_again(group, tmp_path):
         ("data.system_prompt=Why (not)?", r"quote"),
         ("data.seed=${nothing}", r"nothing"),
         ("reward_model.overlong_buffer.enable=true", r"overlong_buffer\.len=None"),
+        ("async_training.max_lag=2", r"Set rollout\.n_gpus_per_node"),
+        ("algorithm.rollout_correction.rollout_rs=seq_max_k1", r"no rule 'seq_max_k1'"),
+        ("algorithm.rollout_correction.rollout_rs=token_k1", r"rollout_rs_threshold.*low_high"),
         ("trainer.resume_mode=resume_path", r"needs trainer\.resume_from_path"),
     ],
 )
@@ -85,18 +92,26 @@ def test_only_secrets_are_hidden():
 
 
 def test_the_planner_recomputes_and_refuses_only_as_memory_demands():
-    seven_b = ModelShape(7_600_000_000, 7_600_000_000, 28, 3584, 3584, 512, 18944, 152064)
-    adapted = ModelShape(7_640_000_000, 40_000_000, 28, 3584, 3584, 512, 18944, 152064)
+    seven_b = ModelShape(7_600_000_000, 7_600_000_000, 28, 3584, 3584, 512, 18944, 152064, 28)
+    adapted = ModelShape(7_640_000_000, 40_000_000, 28, 3584, 3584, 512, 18944, 152064, 28)
     lora = load_config(["model.lora_rank=16", "data.max_response_length=2048"])
 
-    def plan(config, shape, gib):
-        return plan_memory(config, shape, Device("cuda", "GPU", gib * GIB, True), longest_prompt=500)
+    def plan(config, shape, gib, *devices):
+        return plan_memory(config, shape, Layout(Device("cuda", "GPU", gib * GIB, True), *devices), longest_prompt=500)
 
     with pytest.raises(ConfigError, match=r"take 127\.4 GiB.*LoRA"):
         plan(load_config(), seven_b, 80)
     roomy, tight = plan(lora, adapted, 80), plan(lora, adapted, 24)
     assert (roomy.recompute, tight.recompute) == (False, True)
     assert roomy.peak_bytes < 80 * GIB and tight.peak_bytes < 24 * GIB and tight.max_num_seqs < roomy.max_num_seqs
+
+    assert plan(load_config(), seven_b, 80, 2, 8).sharding == Sharding(fsdp_size=8)
+    assert plan(load_config(), seven_b, 48, 2, 8).sharding == Sharding(fsdp_size=16)
+    assert plan(load_config(), seven_b, 80, 1, 2).sharding == Sharding(2, optimizer_offload=True)
+    assert plan(load_config(), seven_b, 48, 1, 2).sharding.param_offload
+    assert plan(load_config(["data.max_response_length=200000"]), seven_b, 80, 1, 8).sequence_parallel_size > 1
+    with pytest.raises(ConfigError, match=r"28 attention heads\. Choose from \[1, 2, 4\]"):
+        plan(load_config(["actor.ulysses_sequence_parallel_size=8"]), seven_b, 80, 1, 8)
 
 
 def settings_table():

@@ -3,14 +3,13 @@
 import dataclasses
 import math
 
-import numpy as np
 import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.oracle import relative_error
-from tests.replay import Replay, random_groups
+from tests.replay import Replay, assert_equals_oracle, random_groups
 from tests.tiny import FAMILIES, UNSHARED_FAMILIES
 from verl_like.errors import RunError
 from verl_like.records import Reward
@@ -24,16 +23,6 @@ OFF_POLICY = [
 ]
 KL_AND_ENTROPY = ["actor.use_kl_loss=true", "actor.kl_loss_coef=0.3", "actor.entropy_coeff=0.1"]
 LORA = "model.lora_rank=4"
-
-
-def assert_equals_oracle(replay):
-    metrics, expected_metrics = replay.run(), []
-    for (weights, gradient), groups in zip(replay.updates, replay.mini_batches, strict=True):
-        expected, of_update = replay.oracle.gradient(weights, groups)
-        expected_metrics.append(of_update)
-        assert relative_error(gradient, expected) < 1e-5
-    assert relative_error(replay.change(), replay.change(replay.oracle.train(replay.mini_batches))) < 1e-3
-    return metrics, {name: np.mean([update[name] for update in expected_metrics]) for name in expected_metrics[0]}
 
 
 def count_fed_tokens(replay):
@@ -169,10 +158,10 @@ def test_bfloat16_computes_on_float32_masters(tiny_model, lora):
     weights, gradient = replay.updates[0]
     assert relative_error(gradient, replay.oracle.gradient(weights, replay.mini_batches[0])[0]) < 0.1
     assert {weight.dtype for weight in replay.learner.model.module.parameters()} == {torch.bfloat16}
-    assert {tensor.dtype for tensor in replay.learner.optimizer.state().values()} == {torch.float32}
+    assert {shard.tensor.dtype for shard in replay.learner.optimizer.state().values()} == {torch.float32}
     # A step this small vanishes in bfloat16.
     assert torch.cat([change.flatten() for change in replay.change().values()]).ne(0).float().mean() > 0.9
-    masters = replay.learner.optimizer.masters
+    masters = replay.whole()
     assert all(torch.equal(weight, masters[name].bfloat16()) for name, weight in replay.learner.weights())
 
 
@@ -222,3 +211,31 @@ def test_running_out_of_memory_on_one_sequence_tries_recomputation_and_then_expl
     run_out_of_memory(replay, lambda tokens: True)
     with pytest.raises(RunError, match=r"does not fit the device's memory\. Lower"):
         replay.run()
+
+
+CORRECTIONS = {
+    "token weights": "{rollout_is:token,rollout_is_threshold:1.2}",
+    "sequence weights": "{rollout_is:sequence,rollout_is_batch_normalize:true}",
+    "token rejection": "{rollout_is:token,rollout_is_batch_normalize:true,"
+    "rollout_rs:token_k1,rollout_rs_threshold:'0.8_1.5'}",
+    "sequence rejection": "{rollout_rs:'seq_mean_k3,seq_max_k2,seq_sum_k1',rollout_rs_threshold:'0.06,0.2,3'}",
+    "bypass": "{bypass_mode:true,rollout_is:token,rollout_rs:token_k2,rollout_rs_threshold:0.1}",
+    "reinforce": "{bypass_mode:true,loss_type:reinforce,rollout_is:sequence,rollout_is_batch_normalize:true}",
+}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "actor.loss_agg_mode=token-mean",
+        "actor.loss_agg_mode=seq-mean-token-mean",
+        "actor.policy_loss.loss_mode=gspo",
+        "algorithm={adv_estimator:reinforce_plus_plus,gamma:0.9}",
+    ],
+)
+@pytest.mark.parametrize("correction", CORRECTIONS)
+def test_each_rollout_correction(tiny_model, correction, setting):
+    overrides = f"algorithm.rollout_correction={CORRECTIONS[correction]}", setting, *OFF_POLICY, *KL_AND_ENTROPY
+    metrics, _ = assert_equals_oracle(Replay(tiny_model(), *overrides, engine_noise=0.3))
+    if "rollout_rs" in CORRECTIONS[correction]:
+        assert 0.05 < metrics["rollout_corr/rollout_rs_masked_fraction"] < 0.95

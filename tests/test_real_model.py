@@ -24,7 +24,9 @@ def test_greedy_output_equals_transformers():
     chats = [[{"role": "user", "content": text}] for text in ("Name a planet.", "Explain why the sky is blue.")]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     sampling = Sampling(40, temperature=0, stop_token_ids=frozenset([tokenizer.eos_token_id]))
-    expected = [stock.generate(torch.tensor([p]), do_sample=False, max_new_tokens=40)[0, len(p) :].tolist() for p in prompts]
+    expected = [
+        stock.generate(torch.tensor([p]), do_sample=False, max_new_tokens=40)[0, len(p) :].tolist() for p in prompts
+    ]
     assert tokens_of(generate(make_engine(MODEL)[0], [Request(tuple(p), sampling, 0) for p in prompts])) == expected
 
 
@@ -37,7 +39,9 @@ def test_the_quickstart_learns_without_bfloat16(tmp_path):
 
 
 def test_the_gsm8k_example(tmp_path):
-    rows = [{"question": f"Ann has {n} pens and buys 2. How many now?", "answer": f"{n}+2\n#### {n + 2}"} for n in (3, 4)]
+    rows = [
+        {"question": f"Ann has {n} pens and buys 2. How many now?", "answer": f"{n}+2\n#### {n + 2}"} for n in (3, 4)
+    ]
     for split in ("train", "test"):
         (tmp_path / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     small = ["data.train_batch_size=2", "rollout.n=2", "data.max_response_length=16", "trainer.total_training_steps=1"]
@@ -47,6 +51,8 @@ def test_the_gsm8k_example(tmp_path):
 
 
 def test_the_custom_reward_example(tmp_path):
-    subprocess.run([sys.executable, EXAMPLES / "custom_reward.py", "trainer.total_training_steps=1"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, EXAMPLES / "custom_reward.py", "trainer.total_training_steps=1"], cwd=tmp_path, check=True
+    )
     line = read_lines(tmp_path / "checkpoints/verl_like/custom_reward/metrics.jsonl")[-1]
     assert line["actor/grad_norm"] > 0 and "reward/words/mean" in line

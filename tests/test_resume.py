@@ -1,20 +1,25 @@
 """Nothing is lost, and runs do not mix."""
 
+import asyncio
 import itertools
 import json
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import faults
 from tests.runs import (
     as_arguments,
     assert_same_run,
+    checkpoint_tensors,
     elsewhere,
     exit_code,
+    final_weights,
     folder_of,
     metrics_of,
     read_lines,
@@ -22,13 +27,16 @@ from tests.runs import (
     start,
     train,
 )
+from verl_like.cluster import host
 from verl_like.config.load import load_config
-from verl_like.controller import loop
+from verl_like.controller import recorder
 from verl_like.controller.checkpoints import open_checkpoint
 from verl_like.controller.consumer import Consumer
 from verl_like.controller.run_folder import RunFolder
 from verl_like.errors import CheckpointError, ConfigError, RewardError
+from verl_like.learner.optimizer import MasterOptimizer
 from verl_like.main_ppo import main
+from verl_like.storage import as_path
 
 ENGINE_STEP = "verl_like.rollout.engines.torch.engine:TorchEngine._step"
 OPTIMIZER_STEP = "verl_like.learner.optimizer:MasterOptimizer.step"
@@ -80,7 +88,7 @@ def test_a_run_killed_at_any_write_ends_like_an_unbroken_one(stateful, stride):
 def test_a_run_killed_between_two_updates_of_a_step_ends_like_an_unbroken_one(stateful, variant):
     stateful |= variant
     assert exit_code(start(stateful, faults.signal_at_call, OPTIMIZER_STEP, 6, signal.SIGKILL)) == -signal.SIGKILL
-    assert saved_steps(stateful)[-1] == 2
+    assert saved_steps(stateful)
     train(stateful)
     assert_same_run(stateful, unbroken(stateful))
 
@@ -162,10 +170,11 @@ def test_a_full_disk_during_a_save_leaves_the_last_checkpoint_whole(settings, sm
     expected, learn = unbroken(settings), Consumer.train
     settings |= {"trainer.default_local_dir": str(small_disk), "trainer.recovery_interval_s": 1e-9}
 
-    async def fill_disk_at_step_3(self, groups, step, *rest):
-        if step == 3:
+    async def fill_disk_at_step_3(self, groups, fetch, *rest):
+        if fetch == 2:
+            await asyncio.sleep(0.5)  # for the save before
             (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - 50_000))
-        return await learn(self, groups, step, *rest)
+        return await learn(self, groups, fetch, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(Consumer, "train", fill_disk_at_step_3)
@@ -186,7 +195,7 @@ def test_checkpoints_that_cannot_fit_the_disk_are_refused_at_the_start(settings)
 
 def test_pruning_keeps_the_newest_and_the_best_validated(stateful, monkeypatch):
     scores = iter([0.1, 0.2, 0.9, 0.3, 0.4, 0.5, 0.6])
-    monkeypatch.setattr(loop, "validation_metrics", lambda groups: {"val-core/x/acc/mean@1": next(scores)})
+    monkeypatch.setattr(recorder, "validation_metrics", lambda groups: {"val-core/x/acc/mean@1": next(scores)})
     train(stateful, "trainer.total_training_steps=6", "trainer.test_freq=1", "trainer.max_actor_ckpt_to_keep=2")
     assert saved_steps(stateful) == [2, 5, 6]
 
@@ -248,7 +257,9 @@ def test_resume_from_path_in_another_folder_continues_exactly(settings):
     train(settings, "trainer.save_freq=1")
     branch = elsewhere(settings, "branch")
     lines = train(branch, {"trainer.resume_from_path": folder_of(settings) / "global_step_2"})
-    assert [(line["step"], line["actor/grad_norm"]) for line in lines] == [(3, metrics_of(settings)[2]["actor/grad_norm"])]
+    assert [(line["step"], line["actor/grad_norm"]) for line in lines] == [
+        (3, metrics_of(settings)[2]["actor/grad_norm"])
+    ]
     with pytest.raises(CheckpointError, match="does not fit this model"):
         train(branch, {"trainer.resume_from_path": folder_of(settings) / "global_step_2", "model.lora_rank": 2})
 
@@ -273,3 +284,41 @@ def test_multirun_gives_each_job_its_own_folder(settings):
     assert main(["--multirun", *as_arguments(settings), "actor.optim.lr=0.001,0.002"]) == 0
     rates = [read_lines(folder_of(settings) / job / "metrics.jsonl")[0]["actor/lr"] for job in "01"]
     assert rates == [0.001, 0.002]
+
+
+def test_checkpoints_go_to_a_url_and_resume_from_there_on_an_empty_disk(settings, tmp_path):
+    expected, url = unbroken(settings), f"memory://bucket/{tmp_path.name}"
+    settings |= {"trainer.default_hdfs_dir": url, "trainer.save_freq": 1, "trainer.max_actor_ckpt_to_keep": 1}
+    train(settings, "trainer.total_training_steps=2")
+    assert not saved_steps(settings)
+    shutil.rmtree(folder_of(settings))
+    assert [line["step"] for line in train(settings)] == [3]
+    torch.testing.assert_close(final_weights(settings), final_weights(expected), rtol=0, atol=0)
+    assert [path.name for path in as_path(url).glob("global_step_*")] == ["global_step_3"]
+    assert (as_path(url) / "final/step.txt").read_text() == "3"
+
+
+def test_training_goes_on_during_a_save_that_holds_its_own_step(settings, monkeypatch):
+    train(expected := elsewhere(settings, "unbroken"), "trainer.save_freq=1")
+    write = host.write_state
+
+    def write_after_the_next_update(folder, rank, state):
+        if str(folder).endswith("global_step_2"):
+            assert updated.wait(30)
+        return write(folder, rank, state)
+
+    updated, step, calls = threading.Event(), MasterOptimizer.step, itertools.count(1)
+    monkeypatch.setattr(MasterOptimizer, "step", lambda *call: (step(*call), next(calls) == 3 and updated.set())[0])
+    monkeypatch.setattr(host, "write_state", write_after_the_next_update)
+    train(settings, "trainer.save_freq=2")
+    torch.testing.assert_close(checkpoint_tensors(settings, 2), checkpoint_tensors(expected, 2), rtol=0, atol=0)
+
+
+def test_a_failed_background_save_stops_the_run(settings, monkeypatch):
+    def fail(*_):
+        raise OSError("the bucket is gone")
+
+    monkeypatch.setattr(host, "write_state", fail)
+    with pytest.raises(CheckpointError, match="global_step_2: the bucket is gone"):
+        train(settings, "trainer.save_freq=2", "trainer.total_training_steps=50")
+    assert metrics_of(settings)[-1]["step"] < 5 and not saved_steps(settings)

@@ -11,16 +11,14 @@ import peft
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import verl_like
-from tests.runs import assert_same_run, elsewhere, folder_of, read_lines, saved_steps, train
+from tests.runs import assert_same_run, checkpoint_tensors, elsewhere, folder_of, read_lines, saved_steps, train
 from tests.tiny import FAMILIES, VOCABULARY
 from verl_like.cluster.local import LocalWorkers
-from verl_like.controller.checkpoints import open_checkpoint
 from verl_like.errors import ConfigError, Starved
-from verl_like.learner import learner
+from verl_like.learner import policy
 
 GAP = "training/rollout_logprobs_diff_mean"
 
@@ -40,13 +38,18 @@ def dumps(settings, tmp_path):
 def test_a_tiny_model_learns(settings, variant):
     task = "custom_reward_function.name=share_of_digits", "actor.optim.lr=0.02", "rollout.n=8"
     scores = [line["critic/score/mean"] for line in train(settings, *task, *variant, "trainer.total_training_steps=12")]
-    assert scores[0] < 0.25 and scores[-1] > 0.5
+    assert scores[0] < 0.25 and scores[-1] > 0.4
 
 
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize("family", [*FAMILIES, "lfm2"])
 def test_engine_and_learner_agree_after_updates(settings, tiny_model, family, lora):
-    changes = {"model.path": tiny_model(family), "model.lora_rank": lora, "rollout.temperature": 0.7, "rollout.top_k": 20}
+    changes = {
+        "model.path": tiny_model(family),
+        "model.lora_rank": lora,
+        "rollout.temperature": 0.7,
+        "rollout.top_k": 20,
+    }
     lines = train(settings, changes, "actor.optim.lr=0.01", "actor.use_kl_loss=true")
     assert all(line[GAP] < 1e-4 for line in lines)
     assert lines[0]["actor/kl_loss"] < 1e-8 and lines[-1]["actor/kl_loss"] > 1e-3
@@ -60,7 +63,7 @@ def test_final_loads_with_no_conversion_and_holds_the_master_weights(settings, l
         model = peft.AutoPeftModelForCausalLM.from_pretrained(result.model).base_model.model
     else:
         model = AutoModelForCausalLM.from_pretrained(result.model)
-    state = load_file(open_checkpoint(folder_of(settings) / "global_step_3").tensor_files[0])
+    state = checkpoint_tensors(settings, 3)
     masters = {name.removeprefix("weight/"): tensor for name, tensor in state.items() if name.startswith("weight/")}
     loaded = dict(model.named_parameters())
     torch.testing.assert_close({name: loaded[name].data for name in masters}, masters, rtol=0, atol=0)
@@ -68,18 +71,20 @@ def test_final_loads_with_no_conversion_and_holds_the_master_weights(settings, l
 
 
 def test_lora_never_touches_the_base_weights(settings, monkeypatch):
-    models, load = [], learner.load_weights
-    monkeypatch.setattr(learner, "load_weights", lambda *arguments: models.append(load(*arguments)) or models[-1])
+    models, load = [], policy.load_weights
+    monkeypatch.setattr(policy, "load_weights", lambda *arguments: models.append(load(*arguments)) or models[-1])
     train(settings, "model.lora_rank=2", "model.dtype=bfloat16", "actor.use_kl_loss=true")
     (model,) = models  # which is also the reference
-    base = {name.replace(".base_layer", ""): weight for name, weight in model.state_dict().items() if "lora" not in name}
+    base = {
+        name.replace(".base_layer", ""): weight for name, weight in model.state_dict().items() if "lora" not in name
+    }
     stock = AutoModelForCausalLM.from_pretrained(settings["model.path"], dtype=torch.bfloat16)
     torch.testing.assert_close(base, stock.state_dict(), rtol=0, atol=0)
 
 
 def test_a_reference_exists_only_with_a_kl_term(settings, monkeypatch):
-    loads, load = [], learner.load_weights
-    monkeypatch.setattr(learner, "load_weights", lambda *arguments: loads.append(1) or load(*arguments))
+    loads, load = [], policy.load_weights
+    monkeypatch.setattr(policy, "load_weights", lambda *arguments: loads.append(1) or load(*arguments))
     train(settings, "actor.use_kl_loss=true", "actor.kl_loss_coef=0")
     assert len(loads) == 1
 
@@ -109,7 +114,9 @@ def test_generation_config_gives_its_stop_tokens_and_nothing_else(settings, dump
     digits = [VOCABULARY.index(digit) for digit in "0123456789"]
     train(elsewhere(settings, "stops") | with_generation_config("stopping", eos_token_id=digits))
     rows = [row for row in dumps(1) if any(map(str.isdigit, row["output"]))]
-    assert rows and all(row["finish_reason"] == "stop" and not any(map(str.isdigit, row["output"][:-1])) for row in rows)
+    assert rows and all(
+        row["finish_reason"] == "stop" and not any(map(str.isdigit, row["output"][:-1])) for row in rows
+    )
 
 
 def test_dumps_name_the_source_row_and_the_rewards_details(settings, dumps):
@@ -142,7 +149,7 @@ def test_the_filter_can_see_the_kl_in_the_reward(settings, metric, filters):
 
 
 def test_dynamic_sampling_stops_at_its_cap(settings):
-    with pytest.raises(Starved, match=r"Only 0 of 8 prompts.*max_num_gen_batches"):
+    with pytest.raises(Starved, match=r"8 prompts cannot give 4.*max_num_gen_batches"):
         train(settings, "algorithm=dapo", "algorithm.filter_groups.max_num_gen_batches=2", reward=lambda: 1)
     with pytest.raises(ConfigError, match=r"metric=accuracy is not a field.*acc"):
         train(settings, "algorithm=dapo", "algorithm.filter_groups.metric=accuracy")

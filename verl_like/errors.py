@@ -25,6 +25,14 @@ class Starved(RunError):
     """A step cannot get its groups."""
 
 
+class WorkerFailure(RunError):
+    """A worker died, hung or failed in a way that starting the workers again may cure."""
+
+    def __init__(self, message: str, is_out_of_memory: bool = False) -> None:
+        super().__init__(message)
+        self.is_out_of_memory = is_out_of_memory
+
+
 class Interrupted(RunError):
     """A signal ended the run."""
 

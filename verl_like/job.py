@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from verl_like.cluster.hardware import find_device
-from verl_like.config.planner import GIB, Device, MemoryPlan, ModelShape, plan_memory
+from verl_like.config.planner import GIB, Layout, MemoryPlan, ModelShape, plan_memory
 from verl_like.config.render import hide_secrets
 from verl_like.config.schema import Config
 from verl_like.data.prompts import PromptSet, load_prompts
@@ -25,19 +24,28 @@ class Job:
     files: ModelFiles
     train: PromptSet
     validation: PromptSet | None
-    device: Device
+    layout: Layout
     shape: ModelShape
     memory: MemoryPlan
 
     @property
     def steps_per_epoch(self) -> int:
-        return len(self.train) // self.config.data.train_batch_size
+        return len(self.train) // self.config.step_size
+
+    @property
+    def attention_length(self) -> float:
+        """The context at which a token's attention takes as many operations as its matrix products."""
+        shape = self.shape
+        return (
+            (2 * shape.query_size + 2 * shape.kv_size + 3 * shape.mlp_size) * shape.hidden_size / (2 * shape.query_size)
+        )
 
     def last_step(self, first_step: int = 0) -> int:
         """Dynamic sampling and failed rewards use up prompts, and can end the run sooner."""
         trainer = self.config.trainer
         by_epochs = first_step + trainer.total_epochs * self.steps_per_epoch
-        return min(by_epochs, trainer.total_training_steps or by_epochs)
+        by_prompts = (self.config.rollout.total_rollout_steps or 0) // self.config.step_size
+        return min(by_epochs, trainer.total_training_steps or by_epochs, by_prompts or by_epochs)
 
     def sample_prompts(self) -> Iterator[Prompt]:
         sets = [self.train] if self.validation is None else [self.train, self.validation]
@@ -47,10 +55,10 @@ class Job:
         )
 
 
-def prepare_job(config: Config) -> Job:
+def prepare_job(config: Config, layout: Layout) -> Job:
     data, files = config.data, read_model_files(config.model)
     context = getattr(files.config.get_text_config(), "max_position_embeddings", None)
-    if context is not None and data.max_prompt_length + data.max_response_length > context:
+    if context is not None and data.max_length > context:
         raise ConfigError(
             f"data.max_prompt_length={data.max_prompt_length} plus data.max_response_length={data.max_response_length} "
             f"is beyond the model's context of {context} tokens. Lower them, or if the model can do more, "
@@ -61,36 +69,51 @@ def prepare_job(config: Config) -> Job:
         return load_prompts(paths, data, files.tokenizer, max_samples=max_samples, seed=config.data_seed, key=key)
 
     train = load(data.train_files, data.train_max_samples, "data.train_files")
-    if len(train) < data.train_batch_size:
+    if len(train) < config.step_size:
+        size_key = "actor.ppo_mini_batch_size" if config.async_training.enable else "data.train_batch_size"
         raise ConfigError(
-            f"The run would have no steps: data.train_batch_size={data.train_batch_size}, and the data has "
-            f"{len(train)} usable rows. Lower data.train_batch_size."
+            f"The run would have no steps: a step takes {config.step_size} prompts, and the data has "
+            f"{len(train)} usable rows. Lower {size_key}."
         )
     validation = load(data.val_files, data.val_max_samples, "data.val_files") if data.val_files else None
-    device, shape = find_device(config.hardware), _model_shape(files, config)
+    shape = _model_shape(files, config)
     longest = max(train.longest, validation.longest if validation else 0)
-    return Job(config, files, train, validation, device, shape, plan_memory(config, shape, device, longest))
+    return Job(config, files, train, validation, layout, shape, plan_memory(config, shape, layout, longest))
 
 
 def describe(job: Job) -> str:
     config, memory, example = job.config, job.memory, job.train[0]
-    actor, batch = config.actor, config.data.train_batch_size
-    updates = math.ceil(batch / actor.ppo_mini_batch_size) * actor.ppo_epochs
+    actor, batch, device = config.actor, config.step_size, job.layout.device
+    updates = math.ceil(config.fetch_size / actor.ppo_mini_batch_size) * actor.ppo_epochs * config.fetches_per_step
     rows = {
         "model": f"{config.model.path}: {job.shape.num_parameters:,} parameters, {job.shape.num_trainable:,} trained",
         "data": f"{_describe_set(job.train)} to train on, {_describe_set(job.validation)} to validate on",
         "prompt": f"{example.text!r} ({example.origin}, {len(example.token_ids)} tokens)",
         "truth": repr(example.truth),
-        "algorithm": f"{config.algorithm.adv_estimator} advantages, {actor.policy_loss.loss_mode} loss, "
+        "algorithm": f"{config.algorithm.adv_estimator} advantages, {config.loss_mode} loss, "
         f"{actor.loss_agg_mode}, {'with' if config.needs_reference else 'no'} reference policy",
         "steps": f"{job.last_step()}, each of {batch} prompts x {config.rollout.n} responses and {updates} update(s)",
-        "placement": f"engine and learner take turns on {job.device.name}, in {memory.dtype}",
-        "memory": f"about {memory.peak_bytes / GIB:.1f} of {job.device.memory_bytes / GIB:.1f} GiB a device",
+        "placement": f"{_describe_placement(job)}, in {memory.dtype}",
+        "memory": f"about {memory.peak_bytes / GIB:.1f} of {device.memory_bytes / GIB:.1f} GiB a device",
         "budget": f"{memory.token_budget} tokens a pack, {memory.max_num_seqs} responses decoded at once, "
         f"{'with' if memory.recompute else 'no'} recomputation",
         "folder": config.trainer.default_local_dir,
     }
     return "\n".join(["Plan", *(f"  {name:<10} {hide_secrets(text)}" for name, text in rows.items())])
+
+
+def _describe_placement(job: Job) -> str:
+    layout, sharding, split = job.layout, job.memory.sharding, job.memory.sequence_parallel_size
+    parts = [f"{layout.nnodes} x {layout.learners_per_node} learner(s) on {layout.device.name}"]
+    if sharding is not None:
+        offloaded = {"weights": sharding.param_offload, "optimizer": sharding.optimizer_offload}
+        parts += [f"sharded over {sharding.fsdp_size}", *(f"{name} offloaded" for name, on in offloaded.items() if on)]
+    if split > 1:
+        parts.append(f"sequences split over {split}")
+    if not layout.num_engines:
+        return ", ".join([*parts, "taking turns with the engine"])
+    timing = "at the same time" if job.config.async_training.enable else "in turn"
+    return ", ".join([*parts, f"{layout.num_engines} engine(s) on other devices {timing}"])
 
 
 def _describe_set(prompts: PromptSet | None) -> str:
@@ -116,4 +139,5 @@ def _model_shape(files: ModelFiles, config: Config) -> ModelShape:
         mlp_size=(mlp_size if isinstance(mlp_size, int) else 4 * text.hidden_size)
         * (getattr(text, "num_experts_per_tok", None) or 1),
         vocabulary_size=text.vocab_size,
+        num_heads=num_heads,
     )

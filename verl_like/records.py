@@ -58,7 +58,6 @@ class Episode:
     """The tokens that earn one reward."""
 
     sequences: tuple[TokenSequence, ...]
-    text: str
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,10 @@ class Outcome:
     finish_reason: FinishReason
     num_tokens: int
     """Sampled tokens, the stop token included."""
+    oldest_version: int = 0
+    newest_version: int = 0
+    text: str | None = None
+    """Only where it was asked for, since the controller should not carry every response."""
 
     @property
     def shaped_score(self) -> float | None:
@@ -79,7 +82,8 @@ class Outcome:
 class Payload(Protocol):
     """A handle to a group's episodes, so that their tokens need not pass through the controller."""
 
-    async def fetch(self) -> tuple[Episode, ...]: ...
+    async def fetch(self) -> tuple[Episode, ...] | None:
+        """None if they were lost with the engine that held them."""
 
 
 @dataclass(frozen=True)

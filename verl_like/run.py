@@ -13,14 +13,12 @@ from typing import Any
 import transformers
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from verl_like.cluster.local import LocalWorkers
+from verl_like.cluster.executors import open_executor, with_lasting_outputs
 from verl_like.config.schema import Config
-from verl_like.controller.checkpoints import Checkpoint
-from verl_like.controller.loop import Controller
 from verl_like.controller.resume import check_disk, find_start, run_identity
 from verl_like.controller.run_folder import RunFolder
 from verl_like.controller.signals import StopRequest
-from verl_like.controller.workers import Workers
+from verl_like.controller.supervisor import Supervisor
 from verl_like.job import describe, prepare_job
 from verl_like.rewards.function import reward_identity
 from verl_like.rewards.pool import RewardPool
@@ -38,38 +36,30 @@ class Result:
 
 
 def run(config: Config, reward: Callable[..., Any] | None = None) -> Result:
+    config = with_lasting_outputs(config)
     folder = RunFolder(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_messages())
         if not config.dry_run:
             stack.enter_context(folder.locked())
         rewards = stack.enter_context(RewardPool(config.custom_reward_function, config.reward_model, reward))
-        job = prepare_job(config)
+        executor = stack.enter_context(open_executor(config, rewards, reward))
+        job = prepare_job(config, executor.layout)
         rewards.check(job.sample_prompts())
         logger.info("%s", describe(job))
         identity = run_identity(job, reward_identity(config.custom_reward_function, reward))
-        state, checkpoint = find_start(job, folder.path, identity)
+        state, checkpoint = find_start(job, folder.checkpoints, identity)
         check_disk(job, folder.path, state, checkpoint is not None)
         if config.dry_run:
             return Result(None, {})
 
-        workers = LocalWorkers(job, rewards)
-        _run_to_end(_restore(workers, checkpoint, folder))
         stop = StopRequest()
         stack.enter_context(stop.on_signals())
         with contextlib.closing(Console(config.trainer, state.step, job.last_step(state.ledger_first_step))) as console:
-            _run_to_end(Controller(job, workers, state, folder, console, stop).run())
+            _run_to_end(Supervisor(executor, folder, console, stop).run(job, state, checkpoint))
         console.summarize()
         logger.info("The trained model is in %s.", folder.final)
     return Result(folder.final, folder.last_metrics)
-
-
-async def _restore(workers: Workers, checkpoint: Checkpoint | None, folder: RunFolder) -> None:
-    if checkpoint is not None:
-        await workers.load(checkpoint.tensor_files)
-    # What is in the folder is this run's past only if the checkpoint came from there.
-    is_own = checkpoint is not None and checkpoint.folder.resolve().parent == folder.path.resolve()
-    folder.rewind(checkpoint.state.step if checkpoint and is_own else None)
 
 
 def _run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:

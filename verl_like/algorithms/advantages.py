@@ -29,6 +29,8 @@ class Returns:
 
     @classmethod
     def summarize(cls, reward: float, returns: Floats) -> "Returns":
+        if not len(returns):  # every token was rejected
+            return cls(reward, 0, 0.0, 0.0, 0.0, 0.0)
         return cls(reward, len(returns), *(float(f(returns)) for f in (np.mean, np.var, np.min, np.max)))
 
 
@@ -103,7 +105,7 @@ def _reinforce_plus_plus_baseline(groups: Sequence[GroupReturns], config: Algori
 def _whitening(groups: Sequence[GroupReturns], means: Floats, variances: Floats | float) -> tuple[float, float]:
     """The mean and inverse deviation over all tokens of the batch, from each episode's mean and variance."""
     lengths = np.array([episode.num_tokens for group in groups for episode in group.episodes])
-    mean = float(np.average(means, weights=lengths))
+    mean = float((lengths * means).sum() / max(lengths.sum(), 1))
     variance = (lengths * (variances + (means - mean) ** 2)).sum() / max(lengths.sum() - 1, 1)
     return mean, float(variance + 1e-8) ** -0.5
 

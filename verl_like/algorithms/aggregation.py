@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from verl_like.config.schema import ActorConfig, Aggregation
+from verl_like.config.schema import Aggregation, Config
 
 
 @dataclass(frozen=True)
@@ -11,20 +11,21 @@ class BatchSize:
 
     num_episodes: int
     num_tokens: int
+    """Those that were not rejected."""
 
 
 def token_weight(mode: Aggregation, episode_length: int, batch: BatchSize, scale_factor: float) -> float:
     match mode:
         case "token-mean":
-            return 1 / batch.num_tokens
+            return 1 / max(batch.num_tokens, 1)
         case "seq-mean-token-sum":
             return 1 / batch.num_episodes
         case "seq-mean-token-mean":
-            return 1 / (batch.num_episodes * episode_length)
+            return 1 / (batch.num_episodes * max(episode_length, 1))
         case "seq-mean-token-sum-norm":
             return 1 / (batch.num_episodes * scale_factor)
 
 
-def policy_aggregation(config: ActorConfig) -> Aggregation:
+def policy_aggregation(config: Config) -> Aggregation:
     """The mode of the policy term alone; entropy and KL always follow `loss_agg_mode`."""
-    return "seq-mean-token-mean" if config.policy_loss.loss_mode in ("gspo", "sapo") else config.loss_agg_mode
+    return "seq-mean-token-mean" if config.loss_mode in ("gspo", "sapo") else config.actor.loss_agg_mode

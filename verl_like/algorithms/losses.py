@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.kl import kl_estimate
-from verl_like.config.schema import ActorConfig, LossMode
+from verl_like.config.schema import ActorConfig, Config
 
 
 @dataclass(frozen=True)
 class LossInputs:
     advantages: Tensor
+    kept: Tensor
+    """False for rejected tokens, whose weights are 0."""
     policy_weights: Tensor
     weights: Tensor
     """Of the entropy and KL terms. Both kinds include the mini-batch's denominator, so losses simply add up."""
@@ -43,14 +45,15 @@ class Loss:
     """Shares of the metrics. They add up over the mini-batch like the loss."""
 
 
-def compute_loss(logprobs: Tensor, entropies: Tensor, inputs: LossInputs, config: ActorConfig) -> Loss:
+def compute_loss(logprobs: Tensor, entropies: Tensor, inputs: LossInputs, settings: Config) -> Loss:
+    config = settings.actor
     old_logprobs = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
     log_ratios = (logprobs - old_logprobs).clamp(-20, 20)
-    term = _POLICY_LOSSES[config.policy_loss.loss_mode](logprobs, log_ratios, inputs, config)
+    term = _POLICY_LOSSES[settings.loss_mode](logprobs, log_ratios, inputs, config)
     total = (term.losses * inputs.policy_weights).sum()
-    sums = {"pg_loss": total, "ppo_kl": -log_ratios.sum()}
+    sums = {"pg_loss": total, "ppo_kl": -(log_ratios * inputs.kept).sum()}
     for name, flags in (("pg_clipfrac", term.clipped), ("pg_clipfrac_lower", term.dual_clipped)):
-        sums[name] = total.new_zeros(()) if flags is None else flags.sum()
+        sums[name] = total.new_zeros(()) if flags is None else (flags & inputs.kept).sum()
     if config.entropy_coeff:
         total = total - config.entropy_coeff * (entropies * inputs.weights).sum()
     if config.has_kl_term:
@@ -60,8 +63,9 @@ def compute_loss(logprobs: Tensor, entropies: Tensor, inputs: LossInputs, config
     return Loss(total, {name: value.detach() for name, value in sums.items()})
 
 
-def episode_log_ratios(log_ratios: Tensor, episode_lengths: tuple[int, ...]) -> Tensor:
-    return torch.cat([part.mean().expand(len(part)) for part in log_ratios.split(episode_lengths)])
+def episode_log_ratios(log_ratios: Tensor, kept: Tensor, episode_lengths: tuple[int, ...]) -> Tensor:
+    episodes = zip((log_ratios * kept).split(episode_lengths), kept.split(episode_lengths), strict=True)
+    return torch.cat([(part.sum() / mask.sum().clamp(min=1)).expand(len(part)) for part, mask in episodes])
 
 
 def _clip(ratios: Tensor, config: ActorConfig) -> Tensor:
@@ -101,9 +105,14 @@ def _sapo(logprobs: Tensor, log_ratios: Tensor, inputs: LossInputs, config: Acto
     return PolicyTerm(-inputs.advantages * 4 / tau * torch.sigmoid(tau * log_ratios.expm1()))
 
 
-_POLICY_LOSSES: dict[LossMode, Callable[[Tensor, Tensor, LossInputs, ActorConfig], PolicyTerm]] = {
+def _reinforce(logprobs: Tensor, log_ratios: Tensor, inputs: LossInputs, config: ActorConfig) -> PolicyTerm:
+    return PolicyTerm(-inputs.advantages * logprobs)
+
+
+_POLICY_LOSSES: dict[str, Callable[[Tensor, Tensor, LossInputs, ActorConfig], PolicyTerm]] = {
     "vanilla": _vanilla,
     "gspo": _gspo,
     "cispo": _cispo,
     "sapo": _sapo,
+    "reinforce": _reinforce,
 }

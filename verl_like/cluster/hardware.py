@@ -1,6 +1,7 @@
 """The one place that knows device vendors."""
 
 import ctypes
+import os
 import platform
 import shutil
 
@@ -11,16 +12,20 @@ from verl_like.config.planner import Device
 from verl_like.errors import ConfigError
 
 
-def find_device(hardware: str) -> Device:
+def count_accelerators(hardware: str) -> int:
+    return 0 if hardware == "cpu" else torch.cuda.device_count()
+
+
+def find_device(hardware: str, workers_on_machine: int = 1) -> Device:
     found = _accelerator_kind()
     if hardware == "cpu" or (hardware == "auto" and found is None):
-        memory = psutil.virtual_memory()
-        return Device("cpu", f"{torch.get_num_threads()} CPU threads", memory.total, _cpu_has_bfloat16())
+        return Device("cpu", "CPU", psutil.virtual_memory().total // workers_on_machine, _cpu_has_bfloat16())
     if found is None or hardware not in ("auto", found):
         sees = "no GPU" if found is None else f"{found} GPUs"
         raise ConfigError(f"hardware={hardware}, but PyTorch {torch.__version__} sees {sees}. Try hardware=auto.")
-    free_bytes, _ = torch.cuda.mem_get_info()
-    return Device("cuda", torch.cuda.get_device_name(), free_bytes, torch.cuda.is_bf16_supported(False))
+    # Properties alone, since a context here would take memory from the worker that gets this device.
+    properties = torch.cuda.get_device_properties(0)
+    return Device("cuda", properties.name, properties.total_memory, found != "nvidia" or properties.major >= 8)
 
 
 def prepare(device: Device) -> torch.device:
@@ -31,6 +36,12 @@ def prepare(device: Device) -> torch.device:
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
     return torch.device(device.type)
+
+
+def share_cores(workers_on_machine: int) -> None:
+    """More threads than cores would make each step several times slower."""
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    torch.set_num_threads(max(cores // workers_on_machine, 1))
 
 
 def memory_metrics(device: torch.device) -> dict[str, float]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
+from verl_like.config.rejection import rejection_rules
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 
 
 def check_combinations(config: Config) -> None:
-    if problems := list(_problems(config)):
+    if problems := [*_problems(config), *_placement_problems(config), *_async_problems(config)]:
         raise ConfigError("\n".join(problems))
+    rejection_rules(config.algorithm.rollout_correction)
 
 
 def check_inputs_named(config: Config) -> None:
@@ -30,7 +32,12 @@ def _problems(config: Config) -> Iterator[str]:
         yield f"reward_model.overlong_buffer.len={overlong.len}: set it between 1 and the response limit, {limit}."
 
     rounds, round_size = config.algorithm.filter_groups.max_num_gen_batches, config.data.gen_batch_size
-    if rounds and round_size and rounds * round_size < config.data.train_batch_size:
+    if (
+        not config.async_training.enable
+        and rounds
+        and round_size
+        and rounds * round_size < config.data.train_batch_size
+    ):
         yield (
             f"{rounds} rounds of data.gen_batch_size={round_size} cannot fill "
             f"data.train_batch_size={config.data.train_batch_size}. Raise algorithm.filter_groups.max_num_gen_batches."
@@ -42,3 +49,31 @@ def _problems(config: Config) -> Iterator[str]:
         yield "trainer.resume_mode=disable contradicts trainer.resume_from_path. Set resume_mode=resume_path."
     if trainer.rollout_data_dir is not None and trainer.rollout_data_dir == trainer.validation_data_dir:
         yield "trainer.rollout_data_dir and validation_data_dir would overwrite each other's files. Use two folders."
+
+
+def _placement_problems(config: Config) -> Iterator[str]:
+    trainer, rollout, fsdp = config.trainer, config.rollout, config.actor.fsdp_config
+    if rollout.nnodes and not rollout.n_gpus_per_node:
+        yield "rollout.nnodes needs rollout.n_gpus_per_node, the devices a machine that only generate."
+    is_spread = trainer.nnodes > 1 or (trainer.n_gpus_per_node or 1) > 1 or rollout.n_gpus_per_node
+    if trainer.executor == "local" and (is_spread or fsdp.param_offload or fsdp.optimizer_offload):
+        yield "trainer.executor=local runs one worker, without offload. Set trainer.executor=auto."
+
+
+def _async_problems(config: Config) -> Iterator[str]:
+    algorithm, overlap = config.algorithm, config.async_training
+    if config.fetch_size == 0:
+        yield "data.train_batch_size=0 is only for async training with async_training.require_batches."
+    if not overlap.enable:
+        if config.rollout.total_rollout_steps:
+            yield "rollout.total_rollout_steps is for async training. Use trainer.total_training_steps."
+        return
+    if not config.rollout.n_gpus_per_node:
+        yield "Async training generates on devices of its own. Set rollout.n_gpus_per_node."
+    if (total := config.rollout.total_rollout_steps) and total < config.step_size:
+        yield f"The run would have no steps: rollout.total_rollout_steps={total}, and a step takes {config.step_size}."
+    if overlap.compute_prox_log_prob and algorithm.rollout_correction.bypass_mode:
+        yield "async_training.compute_prox_log_prob contradicts algorithm.rollout_correction.bypass_mode. Drop one."
+    filter_needs_learner = algorithm.filter_groups.metric == "seq_final_reward" and algorithm.use_kl_in_reward
+    if algorithm.filter_groups.enable and filter_needs_learner:
+        yield "Async training filters groups before their KL is known. Set algorithm.filter_groups.metric=seq_reward."

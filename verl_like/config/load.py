@@ -44,6 +44,8 @@ def load_config(
             elif override not in groups:
                 _apply(override, values)
         _refuse_unknown(values)
+        if any(key.startswith("async_training.") for key in values):
+            values.setdefault("async_training.enable", True)
         tree = OmegaConf.create(defaults)
         for key, value in values.items():
             OmegaConf.update(tree, key, value, merge=False)
@@ -110,6 +112,9 @@ def _apply(override: Override, values: dict[str, Any]) -> None:
     if override.is_delete():
         for name in [name for name in values if f"{name}.".startswith(f"{key}.")]:
             del values[name]
+    elif key.endswith("rollout_rs_threshold") and override.value() is not None:
+        # Hydra would read the bounds 0.5_2 as the number 0.52.
+        values[key] = str(override.input_line).split("=", 1)[1].strip("'\"")
     else:
         values.update(_native_items({key: override.value()}))
 

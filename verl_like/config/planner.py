@@ -1,5 +1,6 @@
-"""Chooses what the user left unset, from the model's shape, the data and the device."""
+"""Chooses what the user left unset, from the model's shape, the data and the devices."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,8 @@ from verl_like.errors import ConfigError
 
 GIB = 2**30
 USABLE_SHARE = 0.85
+# Past this share of a device, what is always there leaves too little for packs and K/V.
+CROWDED_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,19 @@ class Device:
     name: str
     memory_bytes: int
     has_bfloat16: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: Device
+    nnodes: int = 1
+    learners_per_node: int = 1
+    num_engines: int = 0
+    """On devices of their own. With none, each learner's device also generates."""
+
+    @property
+    def num_learners(self) -> int:
+        return self.nnodes * self.learners_per_node
 
 
 @dataclass(frozen=True)
@@ -29,16 +45,28 @@ class ModelShape:
     mlp_size: int
     """Of the experts that one token uses."""
     vocabulary_size: int
+    num_heads: int
+
+
+@dataclass(frozen=True)
+class Sharding:
+    fsdp_size: int = 1
+    param_offload: bool = False
+    optimizer_offload: bool = False
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     dtype: Literal["float32", "bfloat16"]
     token_budget: int
+    """On each device."""
     head_chunk_tokens: int
     recompute: bool
     max_num_seqs: int
     peak_bytes: int
+    sharding: Sharding | None = None
+    """None for one learner that holds everything, without FSDP."""
+    sequence_parallel_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -53,51 +81,111 @@ class _Limits:
 _LIMITS = {"cpu": _Limits(768, 2**24, 128), "cuda": _Limits(16384, 2**28, 1024)}
 
 
-def plan_memory(config: Config, shape: ModelShape, device: Device, longest_prompt: int) -> MemoryPlan:
-    dtype = config.model.dtype
+def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_prompt: int) -> MemoryPlan:
+    device, dtype = layout.device, config.model.dtype
     if dtype == "auto":
         dtype = "bfloat16" if device.has_bfloat16 else "float32"
-    width, limits = 4 if dtype == "float32" else 2, _LIMITS[device.type]
-    is_cpu = device.type == "cpu"
-    resident = _resident_bytes(config, shape, width)
+    sizes, limits = _Sizes(config, shape, layout, 4 if dtype == "float32" else 2), _LIMITS[device.type]
+    sharding = _plan_sharding(sizes)
+    resident, usable = sizes.resident(sharding), int(device.memory_bytes * USABLE_SHARE)
     if resident > device.memory_bytes:
-        fix = "Use a smaller model." if config.model.uses_lora else "Train with LoRA, such as model.lora_rank=16."
+        lora = "" if config.model.uses_lora else ", or train with LoRA, such as model.lora_rank=16"
         raise ConfigError(
-            f"Weights and optimizer state take {resident / GIB:.1f} GiB, and the device has "
-            f"{device.memory_bytes / GIB:.1f}. {fix}"
+            f"Weights and optimizer state take {resident / GIB:.1f} GiB a device, and each has "
+            f"{device.memory_bytes / GIB:.1f}. Use more devices or a smaller model{lora}."
         )
-    free = max(int(device.memory_bytes * USABLE_SHARE) - resident, 0)
-    longest = longest_prompt + config.data.max_response_length
+    free, longest = max(usable - resident, 0), longest_prompt + config.data.max_response_length
 
     chunk_tokens = max(min(limits.head_chunk_logits, free // 64) // shape.vocabulary_size, 16)
-    head = (width if is_cpu else 16) * chunk_tokens * shape.vocabulary_size
+    head = (sizes.width if device.type == "cpu" else 16) * chunk_tokens * shape.vocabulary_size
+    split = _plan_sequence_split(sizes, longest * sizes.activations(recompute=True) / max(free - head, 1))
+    longest = math.ceil(longest / split)
     # With room for the longest sequence twice over, repeating prompts costs little.
     wanted = config.actor.ppo_max_token_len_per_gpu or max(limits.pack_tokens, 2 * longest)
     recompute = config.model.enable_gradient_checkpointing
     if recompute is None:
-        recompute = (free - head) // _activation_bytes(shape, width, is_cpu, False) < max(longest, wanted // 8)
-    per_token = _activation_bytes(shape, width, is_cpu, recompute)
+        recompute = (free - head) // sizes.activations(recompute=False) < max(longest, wanted // 8)
+    per_token = sizes.activations(recompute)
     budget = config.actor.ppo_max_token_len_per_gpu or max(min(wanted, (free - head) // per_token), longest)
 
     # K/V is sized for responses that all reach the limit, and grows by half at a time.
     kv_tokens = longest_prompt / config.rollout.n + 1.5 * config.data.max_response_length
-    per_seq = int(kv_tokens * 2 * shape.kv_size * shape.num_layers * width) + 12 * shape.vocabulary_size
-    num_seqs = config.rollout.max_num_seqs or max(min(limits.num_seqs, free // per_seq), 1)
-    generating = min(num_seqs, config.data.train_batch_size * config.rollout.n) * per_seq
-    peak = resident + max(head + budget * per_token, generating)
-    return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak)
+    per_seq = int(kv_tokens * 2 * shape.kv_size * shape.num_layers * sizes.width) + 12 * shape.vocabulary_size
+    engine_resident = sizes.weights if layout.num_engines else resident
+    num_seqs = config.rollout.max_num_seqs or max(min(limits.num_seqs, (usable - engine_resident) // per_seq), 1)
+    generating = engine_resident + min(num_seqs, config.step_size * config.rollout.n) * per_seq
+    peak = max(resident + head + budget * per_token, generating)
+    return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak, sharding, split)
 
 
-def _resident_bytes(config: Config, shape: ModelShape, width: int) -> int:
-    """Weights in the compute type, and in float32 the masters, gradients and Adam's two moments."""
-    copies = 2 if config.needs_reference and not config.model.uses_lora else 1
-    return copies * shape.num_parameters * width + shape.num_trainable * (12 if width == 4 else 16)
+@dataclass(frozen=True)
+class _Sizes:
+    """Bytes on one learner's device."""
+
+    config: Config
+    shape: ModelShape
+    layout: Layout
+    width: int
+
+    @property
+    def weights(self) -> int:
+        return self.shape.num_parameters * self.width
+
+    def resident(self, sharding: Sharding | None) -> int:
+        """Frozen weights in the compute type, and in float32 the masters, gradients and Adam's two moments."""
+        shape, has_reference = self.shape, self.config.needs_reference and not self.config.model.uses_lora
+        frozen = (shape.num_parameters - shape.num_trainable) * self.width + has_reference * self.weights
+        if sharding is None:
+            return frozen + shape.num_trainable * (16 if self.width == 4 else 18)
+        state = frozen + shape.num_trainable * (8 if sharding.optimizer_offload else 16)
+        # The embedding, the head and two layers are whole at a time, with their gradients.
+        gathered = (
+            4 * self.width * (shape.vocabulary_size * shape.hidden_size + shape.num_parameters // shape.num_layers)
+        )
+        engine = 0 if self.layout.num_engines else self.weights
+        return (0 if sharding.param_offload else state // sharding.fsdp_size) + gathered + engine
+
+    def activations(self, recompute: bool) -> int:
+        """What the backward pass keeps for one token."""
+        shape, width = self.shape, self.width
+        layer = width * (4 * shape.hidden_size + 2 * shape.query_size + 2 * shape.kv_size + 3 * shape.mlp_size)
+        if self.layout.device.type != "cpu" or self.layout.num_learners > 1:  # transformers' own norms and MLPs
+            layer += 8 * shape.hidden_size + width * (shape.query_size + 2 * shape.kv_size + shape.mlp_size)
+        return shape.num_layers * (width * shape.hidden_size if recompute else layer) + 2 * layer
 
 
-def _activation_bytes(shape: ModelShape, width: int, is_cpu: bool, recompute: bool) -> int:
-    """What the backward pass keeps for one token."""
-    layer = width * (4 * shape.hidden_size + 2 * shape.query_size + 2 * shape.kv_size + 3 * shape.mlp_size)
-    if not is_cpu:  # with transformers' own norms and MLPs, and the prompt's K/V beside each response
-        layer += 8 * shape.hidden_size + width * (shape.query_size + 2 * shape.kv_size + shape.mlp_size)
-    kept = width * shape.hidden_size if recompute else layer
-    return shape.num_layers * kept + 2 * layer
+def _plan_sharding(sizes: _Sizes) -> Sharding | None:
+    """The first that leaves room, from the fastest to the leanest."""
+    wanted, layout = sizes.config.actor.fsdp_config, sizes.layout
+    if layout.num_learners % (wanted.fsdp_size or 1):
+        raise ConfigError(f"actor.fsdp_config.fsdp_size={wanted.fsdp_size} must divide {layout.num_learners} devices.")
+    if layout.num_learners == 1 and not (wanted.param_offload or wanted.optimizer_offload):
+        return None
+
+    def choices(setting: bool | None) -> list[bool]:
+        # A CPU has no other memory to offload to.
+        return [False, True] if setting is None and layout.device.type != "cpu" else [bool(setting)]
+
+    candidates = [
+        Sharding(size, parameters, optimizer)
+        for parameters in choices(wanted.param_offload)
+        for optimizer in choices(wanted.optimizer_offload)
+        for size in ([wanted.fsdp_size] if wanted.fsdp_size else [layout.learners_per_node, layout.num_learners])
+    ]
+    roomy = (c for c in candidates if sizes.resident(c) <= CROWDED_SHARE * layout.device.memory_bytes)
+    return next(roomy, candidates[-1])
+
+
+def _plan_sequence_split(sizes: _Sizes, devices_needed: float) -> int:
+    wanted, heads, devices = (
+        sizes.config.actor.ulysses_sequence_parallel_size,
+        sizes.shape.num_heads,
+        sizes.layout.num_learners,
+    )
+    possible = [size for size in range(1, devices + 1) if devices % size == 0 and heads % size == 0]
+    if wanted is not None and wanted not in possible:
+        raise ConfigError(
+            f"actor.ulysses_sequence_parallel_size={wanted} must divide both the {devices} devices and the model's "
+            f"{heads} attention heads. Choose from {possible}."
+        )
+    return wanted or next((size for size in possible if size >= devices_needed), possible[-1])

@@ -57,8 +57,8 @@ class DataConfig(Section):
     """The system message of rows that have none."""
     apply_chat_template_kwargs: dict[str, Any] = {}
     """Passed to the chat template, such as `enable_thinking`."""
-    train_batch_size: PositiveInt = 1024
-    """Prompts a step."""
+    train_batch_size: Annotated[int, Field(ge=0)] = 1024
+    """Prompts a step. Async training has its own sizes."""
     gen_batch_size: OptionalCount = None
     """Prompts in one round of dynamic sampling, for `max_num_gen_batches`. Unset: `train_batch_size`."""
     max_prompt_length: PositiveInt = 512
@@ -77,6 +77,10 @@ class DataConfig(Section):
     """Train on at most this many rows."""
     val_max_samples: OptionalCount = None
     """Validate on at most this many rows."""
+
+    @property
+    def max_length(self) -> int:
+        return self.max_prompt_length + self.max_response_length
 
 
 class ModelConfig(Section):
@@ -136,6 +140,12 @@ class RolloutConfig(Section):
     """Generate `max_response_length` tokens whatever they are; for benchmarks."""
     max_num_seqs: OptionalCount = None
     """Responses decoded at once. Unset: chosen from free memory."""
+    nnodes: OptionalCount = None
+    """Machines with devices that only generate. Unset: 1 if there are any."""
+    n_gpus_per_node: OptionalCount = None
+    """Such devices a machine, besides the trainer's. Unset: engines and learners take turns on the same devices."""
+    total_rollout_steps: OptionalCount = None
+    """In async training, the run ends after training on this many prompts."""
     val_kwargs: ValidationSampling = ValidationSampling()
 
 
@@ -163,6 +173,15 @@ class PolicyLossConfig(Section):
     """The policy loss."""
 
 
+class FsdpConfig(Section):
+    fsdp_size: OptionalCount = None
+    """Devices that share one copy of the weights. Unset: one machine's if that fits easily, else all."""
+    param_offload: bool | None = None
+    """Keep weights, gradients and optimizer in host memory. Unset: only if memory demands it."""
+    optimizer_offload: bool | None = None
+    """Keep Adam's moments in host memory between updates. Unset: only if memory demands it."""
+
+
 class ActorConfig(Section):
     strategy: Literal["auto", "fsdp2"] = "auto"
     """The learner. On one device nothing is sharded."""
@@ -174,6 +193,9 @@ class ActorConfig(Section):
     """Deal the groups into new mini-batches in each pass."""
     ppo_max_token_len_per_gpu: OptionalCount = None
     """Tokens in one forward pass. It never changes the gradient. Unset: chosen from free memory."""
+    ulysses_sequence_parallel_size: OptionalCount = None
+    """Devices that split each pack's tokens. Unset: 1, unless the longest sequence needs more."""
+    fsdp_config: FsdpConfig = FsdpConfig()
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     clip_ratio: NonNegativeFloat = 0.2
     """Stands in for a bound below that is set to null."""
@@ -231,6 +253,42 @@ class FilterGroupsConfig(Section):
     """Stop if a step is still short of groups after this many times `data.gen_batch_size` prompts."""
 
 
+class RolloutCorrectionConfig(Section):
+    rollout_is: Literal["token", "sequence"] | None = None
+    """Weigh the policy loss by the learner's probability over the engine's."""
+    rollout_is_threshold: PositiveFloat = 2
+    """The largest weight."""
+    rollout_is_batch_normalize: bool = False
+    """Divide the weights by their mean."""
+    rollout_rs: str | None = None
+    """Rejection rules, with commas between, such as `token_k1,seq_mean_k3`."""
+    rollout_rs_threshold: str | None = None
+    """One bound for all rules or one for each: `low_high` or `high` for `k1`, and `high` for the others."""
+    bypass_mode: bool = False
+    """Take the engine's log-probs as the old ones, and `loss_type` as the loss."""
+    loss_type: Literal["ppo_clip", "reinforce"] = "ppo_clip"
+    """The loss under `bypass_mode`. Only `reinforce` uses the weights."""
+
+
+class AsyncConfig(Section):
+    enable: bool = False
+    """Generate and train at once. Setting any other key of this section turns it on."""
+    staleness_threshold: NonNegativeFloat = 0.1
+    """How far generation may run ahead, as a share of a step's prompts."""
+    trigger_parameter_sync_step: PositiveInt = 4
+    """Fetches a step. The engines get new weights after each step."""
+    require_batches: PositiveInt | None = 1
+    """Mini-batches a fetch. With null, a fetch is `data.train_batch_size` prompts."""
+    max_lag: Annotated[int, Field(ge=0)] = 4
+    """No trained token is more than this many steps old."""
+    partial_rollout: bool = True
+    """New weights interrupt generation, which goes on under them. Otherwise they wait for it."""
+    use_rollout_log_probs: bool = True
+    """Take the engine's log-probs as the old ones. Otherwise the learner computes them at each fetch."""
+    compute_prox_log_prob: bool = False
+    """Compute the old log-probs with the weights that the step began with. Wins over the key above."""
+
+
 class AlgorithmConfig(Section):
     adv_estimator: Estimator = "grpo"
     """How rewards become advantages."""
@@ -244,6 +302,7 @@ class AlgorithmConfig(Section):
     """Its estimator."""
     kl_ctrl: KlControlConfig = KlControlConfig()
     filter_groups: FilterGroupsConfig = FilterGroupsConfig()
+    rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
 
 
 class RewardFunctionConfig(Section):
@@ -281,12 +340,12 @@ class RewardConfig(Section):
 
 
 class TrainerConfig(Section):
-    executor: Literal["auto", "local"] = "auto"
-    """Where the workers run."""
-    nnodes: Literal[1] = 1
-    """Machines."""
-    n_gpus_per_node: Literal[1] | None = None
-    """Devices a machine."""
+    executor: Literal["auto", "local", "ray"] = "auto"
+    """Where the workers run; `auto` takes Ray for more than one device, or inside a Ray cluster."""
+    nnodes: PositiveInt = 1
+    """Machines that train."""
+    n_gpus_per_node: OptionalCount = None
+    """Devices a machine that train; on CPUs, worker processes. Unset: all that are found, or one CPU worker."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Seeds sampling, the data order and new adapters."""
     total_epochs: PositiveInt = 30
@@ -299,6 +358,8 @@ class TrainerConfig(Section):
     """Part of the default folder."""
     default_local_dir: str = "checkpoints/${trainer.project_name}/${trainer.experiment_name}"
     """The run's folder."""
+    default_hdfs_dir: str | None = None
+    """An fsspec URL, such as `s3://bucket/run`, that takes the checkpoints and a copy of `final/`."""
     logger: Annotated[tuple[Literal["console"], ...], BeforeValidator(_as_list)] = ("console",)
     """Where metrics go besides `metrics.jsonl`."""
     val_before_train: bool = True
@@ -322,7 +383,11 @@ class TrainerConfig(Section):
     validation_data_dir: str | None = None
     """Write each validation's responses to `<step>.jsonl` here."""
     stall_timeout_s: PositiveFloat = 3600
-    """Stop when no response has been finished and scored for this long."""
+    """The longest wait for the next group, or for a call to the workers."""
+    max_restarts: Annotated[int, Field(ge=0)] = 3
+    """How often the workers are restarted after a failure, and how often each engine is replaced."""
+    scale_up_timeout_s: PositiveFloat = 1200
+    """The longest wait for the devices of a cluster that is still growing."""
 
 
 class Config(Section):
@@ -337,7 +402,42 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
     reward_model: RewardConfig = RewardConfig()
+    async_training: AsyncConfig = AsyncConfig()
     trainer: TrainerConfig = TrainerConfig()
+
+    @property
+    def fetch_size(self) -> int:
+        """The groups whose advantages are computed together."""
+        batches = self.async_training.require_batches if self.async_training.enable else None
+        return batches * self.actor.ppo_mini_batch_size if batches else self.data.train_batch_size
+
+    @property
+    def fetches_per_step(self) -> int:
+        return self.async_training.trigger_parameter_sync_step if self.async_training.enable else 1
+
+    @property
+    def step_size(self) -> int:
+        return self.fetch_size * self.fetches_per_step
+
+    @property
+    def bypasses_old_logprobs(self) -> bool:
+        """Whether the engine's log-probs stand in for them."""
+        overlap = self.async_training
+        by_default = overlap.enable and overlap.use_rollout_log_probs and not overlap.compute_prox_log_prob
+        return by_default or self.algorithm.rollout_correction.bypass_mode
+
+    @property
+    def loss_mode(self) -> LossMode | Literal["reinforce"]:
+        correction = self.algorithm.rollout_correction
+        if not correction.bypass_mode:
+            return self.actor.policy_loss.loss_mode
+        return "reinforce" if correction.loss_type == "reinforce" else "vanilla"
+
+    @property
+    def uses_importance_weights(self) -> bool:
+        """A ratio against the engine's log-probs already corrects for them."""
+        is_corrected = self.bypasses_old_logprobs and self.loss_mode != "reinforce"
+        return self.algorithm.rollout_correction.rollout_is is not None and not is_corrected
 
     @property
     def needs_reference(self) -> bool:

@@ -6,6 +6,8 @@ PREFIX = "actor_rollout_ref."
 RENAMED = {
     "actor.grad_clip": "actor.optim.clip_grad",
     "actor.optim.warmup_style": "actor.optim.lr_scheduler_type",
+    "rollout.test_freq": "trainer.test_freq",
+    "rollout.total_epochs": "trainer.total_epochs",
     "data.trust_remote_code": "model.trust_remote_code",
     "reward.custom_reward_function": "custom_reward_function",
     "reward.reward_manager.name": "reward_model.reward_manager",

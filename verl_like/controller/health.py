@@ -47,11 +47,15 @@ class UniformRewardWatch:
         self._patience = min(2 * batch_size, 64)
         self._num_seen = 0
 
-    async def observe(self, group: Group) -> None:
+    @property
+    def is_watching(self) -> bool:
+        return self._num_seen < self._patience
+
+    def observe(self, group: Group) -> None:
         scores = [outcome.shaped_score for outcome in group.scored]
         self._num_seen = self._num_seen + 1 if len(scores) > 1 and len(set(scores)) == 1 else self._patience + 1
         if self._num_seen == self._patience:
-            episode, outcome = (await group.payload.fetch())[0], group.outcomes[0]
+            outcome = group.outcomes[0]
             logger.warning(
                 "In each of the first %d groups, all responses got the same reward, so there is nothing to learn "
                 "from. Check the reward, the format that the prompt asks for, and data.max_response_length.\n"
@@ -59,9 +63,37 @@ class UniformRewardWatch:
                 *(
                     self._num_seen,
                     group.prompt.text,
-                    episode.text,
+                    outcome.text,
                     outcome.finish_reason,
                     group.prompt.truth,
                     scores[0],
                 ),
+            )
+
+
+class SplitAdvisor:
+    """Speaks once, if dividing the devices otherwise between engines and learners would be clearly faster."""
+
+    STEPS_TO_WATCH, WORTHWHILE_GAIN = 4, 1.15
+
+    def __init__(self, num_learners: int, num_engines: int) -> None:
+        self._split = num_learners, num_engines
+        self._busy: list[tuple[float, float]] = []
+
+    def observe(self, trainer_idle: float, engines_idle: float) -> None:
+        if len(self._busy) > self.STEPS_TO_WATCH:
+            return
+        self._busy.append((1 - trainer_idle, 1 - engines_idle))
+        if len(self._busy) <= self.STEPS_TO_WATCH:
+            return
+        # The first step has nothing queued yet. Each side is taken to scale with its devices.
+        training, generating = (sum(busy[side] for busy in self._busy[1:]) * self._split[side] for side in (0, 1))
+        total = sum(self._split)
+        times = {learners: max(training / learners, generating / (total - learners)) for learners in range(1, total)}
+        best = min(times, key=times.__getitem__)
+        if (gain := times[self._split[0]] / times[best]) >= self.WORTHWHILE_GAIN:
+            logger.warning(
+                "%d devices for training and %d for generation would be about %.1fx as fast as %d and %d, "
+                "if memory allows.",
+                *(best, total - best, gain, *self._split),
             )

@@ -1,7 +1,7 @@
 """A step's metrics, under verl's names."""
 
+import asyncio
 import contextlib
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -10,10 +10,11 @@ import numpy as np
 from verl_like.algorithms.advantages import Advantages, GroupReturns
 from verl_like.algorithms.aggregation import BatchSize
 from verl_like.config.schema import ActorConfig, DataConfig
-from verl_like.learner.reports import PolicyStats, UpdateReport
+from verl_like.learner.reports import Correction, PolicyStats, UpdateReport
 from verl_like.records import Group
 
 Metrics = dict[str, float]
+FRESH_GAP = "training/rollout_logprobs_diff_mean"
 
 
 class Stopwatch:
@@ -24,9 +25,10 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        started = time.perf_counter()
+        clock = asyncio.get_running_loop().time
+        started = clock()
         yield
-        self.metrics[f"timing_s/{phase}"] += time.perf_counter() - started
+        self.metrics[f"timing_s/{phase}"] += clock() - started
 
 
 def of_rewards(groups: list[Group], returns: list[GroupReturns], advantages: Advantages) -> Metrics:
@@ -34,6 +36,7 @@ def of_rewards(groups: list[Group], returns: list[GroupReturns], advantages: Adv
     episodes = [episode for group in returns for episode in group.episodes]
     offsets, scales = np.array([(advantage.offset, advantage.scale) for row in advantages for advantage in row]).T
     means, lowest, highest = offsets + scales * np.array([(e.mean, e.lowest, e.highest) for e in episodes]).T
+    lengths = np.array([episode.num_tokens for episode in episodes])
     fields = defaultdict(list)
     for name, value in (item for outcome in outcomes for item in outcome.reward.details.items()):
         if isinstance(value, int | float):
@@ -41,7 +44,7 @@ def of_rewards(groups: list[Group], returns: list[GroupReturns], advantages: Adv
     return {
         **_spread("critic/score", [outcome.shaped_score or 0.0 for outcome in outcomes]),
         **_spread("critic/rewards", [episode.reward for episode in episodes]),
-        "critic/advantages/mean": float(np.average(means, weights=[episode.num_tokens for episode in episodes])),
+        "critic/advantages/mean": float(means @ lengths / max(lengths.sum(), 1)),
         "critic/advantages/max": float(highest.max()),
         "critic/advantages/min": float(lowest.min()),
         **{f"reward/{name}/mean": float(np.mean(values)) for name, values in fields.items()},
@@ -67,11 +70,49 @@ def of_policy(stats: PolicyStats) -> Metrics:
     variance = (stats.prob_gap_squared - stats.prob_gap**2 / count) / max(count - 1, 1)
     return {
         "actor/entropy": stats.entropy / count,
-        "training/rollout_logprobs_diff_mean": stats.logprob_gap / count,
+        "rollout_corr/kl": -stats.log_ratio / count,
+        "rollout_corr/k3_kl": stats.k3 / count,
         "training/rollout_probs_diff_mean": stats.prob_gap / count,
         "training/rollout_probs_diff_max": stats.max_prob_gap,
         "training/rollout_probs_diff_std": max(variance, 0) ** 0.5,
+    } | ({FRESH_GAP: stats.fresh_logprob_gap / stats.num_fresh_tokens} if stats.num_fresh_tokens else {})
+
+
+def of_corrections(corrections: list[Correction], num_tokens: int) -> Metrics:
+    if not corrections:
+        return {}
+    num_kept, weight_sum, num_weights = map(sum, zip(*corrections, strict=True))
+    return {
+        "rollout_corr/rollout_is_mean": weight_sum / num_weights,
+        "rollout_corr/rollout_rs_masked_fraction": 1 - num_kept / num_tokens,
     }
+
+
+def of_staleness(groups: list[Group], version: int) -> Metrics:
+    """A response's lag is that of its oldest token."""
+    lags = [[version - outcome.oldest_version for outcome in group.scored] for group in groups]
+    spans = [max(outcome.newest_version - outcome.oldest_version for outcome in group.scored) for group in groups]
+    flat = [lag for row in lags for lag in row]
+    return {
+        "fully_async/lag/mean": sum(flat) / len(flat),
+        "fully_async/lag/max": max(flat),
+        "fully_async/count/stale_samples_processed": sum(map(any, lags)),
+        "fully_async/count/stale_trajectory_processed": sum(map(bool, flat)),
+        "fully_async/count/current_param_version": version,
+        "fully_async/partial/total_partial_num": sum(map(bool, spans)),
+        "fully_async/partial/partial_ratio": sum(map(bool, spans)) / len(spans),
+        "fully_async/partial/max_partial_span": max(spans),
+    }
+
+
+def over_fetches(parts: list[Metrics]) -> Metrics:
+    def combine(name: str, values: list[float]) -> float:
+        if name.endswith(("/max", "_max", "/min")):
+            return min(values) if name.endswith("min") else max(values)
+        return sum(values) if name == "train/uniform_groups" else sum(values) / len(values)
+
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: combine(name, [part[name] for part in parts if name in part]) for name in names}
 
 
 def of_updates(reports: list[UpdateReport], sizes: list[BatchSize], actor: ActorConfig) -> Metrics:
@@ -80,7 +121,7 @@ def of_updates(reports: list[UpdateReport], sizes: list[BatchSize], actor: Actor
     def mean(name: str, denominators: Sequence[int] | int = 1) -> float:
         return float(np.mean(np.array([report.sums.get(name, 0.0) for report in reports]) / denominators))
 
-    all_tokens = [size.num_tokens for size in sizes]
+    all_tokens = [max(size.num_tokens, 1) for size in sizes]
     metrics = {
         "actor/pg_loss": mean("pg_loss"),
         "actor/pg_clipfrac": mean("pg_clipfrac", all_tokens),

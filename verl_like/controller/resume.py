@@ -13,6 +13,7 @@ from verl_like.controller.checkpoints import Checkpoint, TrainerState, latest_ch
 from verl_like.errors import CheckpointError, ConfigError
 from verl_like.job import Job
 from verl_like.models.files import weights_identity
+from verl_like.storage import AnyPath, as_path
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,11 @@ FREE_TO_CHANGE = (
     "rollout.name",
     "rollout.max_num_seqs",
     "rollout.val_kwargs",
+    "rollout.nnodes",
+    "rollout.n_gpus_per_node",
+    "rollout.total_rollout_steps",
+    "actor.fsdp_config",
+    "actor.ulysses_sequence_parallel_size",
     "actor.strategy",
     "actor.ppo_max_token_len_per_gpu",
     "algorithm.filter_groups.max_num_gen_batches",
@@ -43,7 +49,7 @@ FREE_TO_CHANGE = (
     "reward_model.num_workers",
 )
 # With any of these changed, a draw's number no longer means the same prompt.
-PROMPT_ORDER = ("training rows", "data seed", "data.shuffle", "data.train_batch_size")
+PROMPT_ORDER = ("training rows", "data seed", "data.shuffle", "prompts a step")
 
 
 def run_identity(job: Job, reward: str) -> dict[str, Any]:
@@ -51,6 +57,7 @@ def run_identity(job: Job, reward: str) -> dict[str, Any]:
     return {
         **dict(_fixed_settings(public_settings(config))),
         "trainer.seed": config.trainer.seed,
+        "prompts a step": config.step_size,
         "data seed": config.data_seed,
         "model": job.files.identity,
         "starting adapter": adapter and weights_identity(Path(adapter).expanduser()),
@@ -59,10 +66,10 @@ def run_identity(job: Job, reward: str) -> dict[str, Any]:
     }
 
 
-def find_start(job: Job, run_folder: Path, identity: dict[str, Any]) -> tuple[TrainerState, Checkpoint | None]:
+def find_start(job: Job, run_folder: AnyPath, identity: dict[str, Any]) -> tuple[TrainerState, Checkpoint | None]:
     trainer, kl_control = job.config.trainer, job.config.algorithm.kl_ctrl
     if trainer.resume_from_path is not None:
-        checkpoint = open_checkpoint(Path(trainer.resume_from_path).expanduser())
+        checkpoint = open_checkpoint(as_path(trainer.resume_from_path))
     elif trainer.resume_mode == "auto" and (latest := latest_checkpoint(run_folder)):
         checkpoint = latest
     else:
@@ -92,6 +99,7 @@ def check_disk(job: Job, run_folder: Path, state: TrainerState, has_checkpoint: 
     scheduled = last_step // trainer.save_freq - state.step // trainer.save_freq if trainer.save_freq else 0
     # A checkpoint is written before the one that it replaces is deleted.
     count = min(scheduled, trainer.max_actor_ckpt_to_keep or scheduled) + (1 if has_checkpoint or scheduled else 2)
+    count = 0 if trainer.default_hdfs_dir else count
     needed = (12 * count + 4) * job.shape.num_trainable
     existing = next(folder for folder in (run_folder, *run_folder.resolve().parents) if folder.exists())
     if needed > (free := shutil.disk_usage(existing).free):

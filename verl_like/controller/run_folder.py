@@ -1,7 +1,6 @@
 """A run's folder: one run at a time, and results that are moved aside but never overwritten."""
 
 import contextlib
-import functools
 import itertools
 import json
 import logging
@@ -15,10 +14,17 @@ import filelock
 
 from verl_like.config.render import to_yaml
 from verl_like.config.schema import Config
-from verl_like.controller.checkpoints import PREFIX, checkpoint_folders
-from verl_like.controller.disk import flush, write_atomically
+from verl_like.controller.checkpoints import (
+    LATEST,
+    UNFINISHED,
+    checkpoint_folders,
+    delete,
+    is_unfinished,
+    mark_unfinished,
+)
 from verl_like.controller.metrics import Metrics
 from verl_like.errors import ConfigError
+from verl_like.storage import AnyPath, Folder, as_path, flush, move, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +32,15 @@ logger = logging.getLogger(__name__)
 class RunFolder:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.path = Path(config.trainer.default_local_dir).expanduser()
+        self.path: Path = as_path(config.trainer.default_local_dir)
+        try:
+            self.checkpoints = as_path(config.trainer.default_hdfs_dir or config.trainer.default_local_dir)
+        except (ImportError, ValueError) as error:
+            raise ConfigError(f"Cannot use trainer.default_hdfs_dir: {error}") from error
         self.final = self.path / "final"
         self._metrics_file = self.path / "metrics.jsonl"
         self.last_metrics: Metrics = {}
+        self._aside: str | None = None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -51,47 +62,61 @@ class RunFolder:
     def rewind(self, step: int | None) -> None:
         """Moves aside all that came after `step`, or with None, everything."""
         last_kept = -1 if step is None else step
-        for leftover in [*self.path.glob(f"{PREFIX}*.partial"), *self.path.glob("final.partial")]:
-            shutil.rmtree(leftover)
-        later = [folder for number, folder in checkpoint_folders(self.path).items() if number > last_kept]
-        for folder in later:
-            self._set_aside(folder)
-        if later:
-            (self.path / "latest_checkpointed_iteration.txt").unlink(missing_ok=True)
+        self._aside = None
+        shutil.rmtree(self.path / "final.partial", ignore_errors=True)
+        for number, folder in checkpoint_folders(self.checkpoints).items():
+            if is_unfinished(folder):
+                delete(folder)
+            elif number > last_kept:
+                (self.checkpoints / LATEST).unlink(missing_ok=True)
+                self._set_aside(folder, root=self.checkpoints)
         if self.final.exists() and self._final_step() != step:
             self._set_aside(self.final)
         for kind in ("rollout_data_dir", "validation_data_dir"):
             dumps = getattr(self._config.trainer, kind)
             for file in Path(dumps).expanduser().glob("*.jsonl") if dumps else ():
                 if file.stem.isdigit() and int(file.stem) > last_kept:
-                    self._set_aside(file, kind)
+                    self._set_aside(file, subfolder=kind)
         self._rewind_metrics(last_kept)
         config_file, text = self.path / "config.yaml", to_yaml(self._config)
-        if config_file.exists() and ("_aside" in vars(self) or config_file.read_text(encoding="utf-8") != text):
+        if config_file.exists() and (self._aside or config_file.read_text(encoding="utf-8") != text):
             self._set_aside(config_file)
         write_atomically(config_file, text)
 
     def record(self, step: int, metrics: Metrics) -> None:
-        """Writes the step's line, in place of any that it has."""
-        if self.last_metrics.get("step") == step:
-            self._write_lines([*self._read_lines()[:-1], _line(step, metrics)])
-        else:
+        """Adds to the step's line."""
+        if step > self.last_metrics.get("step", -1):
             with self._metrics_file.open("a", encoding="utf-8") as stream:
-                stream.write(_line(step, metrics))
+                stream.write(_line({"step": step} | metrics))
                 stream.flush()
                 os.fsync(stream.fileno())
-        self.last_metrics = {"step": step, **metrics}
+            self.last_metrics = {"step": step} | metrics
+            return
+        lines = self._read_lines()
+        index = next((i for i in reversed(range(len(lines))) if json.loads(lines[i])["step"] <= step), -1)
+        if index >= 0 and (line := json.loads(lines[index]))["step"] == step:
+            lines[index] = _line(line | metrics)
+        else:
+            lines.insert(index + 1, _line({"step": step} | metrics))
+        self._write_lines(lines)
+        self.last_metrics = json.loads(lines[-1])
 
     @contextlib.contextmanager
     def writing_final(self, step: int) -> Iterator[Path]:
         partial = self.path / "final.partial"
-        partial.mkdir()
+        mark_unfinished(partial)
         yield partial
+        (partial / UNFINISHED).unlink()
         (partial / "step.txt").write_text(str(step))
         for file in partial.iterdir():
             flush(file)
-        if self.final.exists():
-            self._set_aside(self.final)
+        for root in {self.path, self.checkpoints}:
+            if (root / "final").exists():
+                self._set_aside(root / "final", root=root)
+        if self.checkpoints != self.path:
+            (self.checkpoints / "final").mkdir(parents=True)
+            for file in partial.iterdir():
+                Folder(str(self.checkpoints / "final")).upload(file)
         partial.rename(self.final)
 
     def has_final(self, step: int) -> bool:
@@ -108,7 +133,7 @@ class RunFolder:
             itertools.takewhile(lambda line: line.endswith("\n") and json.loads(line)["step"] <= last_kept, lines)
         )
         if kept != lines:
-            shutil.copy(self._metrics_file, self._aside)
+            shutil.copy(self._metrics_file, self._aside_in(self.path))
             self._write_lines(kept)
         self.last_metrics = json.loads(kept[-1]) if kept else {}
 
@@ -118,20 +143,21 @@ class RunFolder:
     def _write_lines(self, lines: list[str]) -> None:
         write_atomically(self._metrics_file, "".join(lines))
 
-    @functools.cached_property
-    def _aside(self) -> Path:
-        folders = (self.path / "superseded" / str(number) for number in itertools.count(1))
-        folder = next(folder for folder in folders if not folder.exists())
-        folder.mkdir(parents=True)
-        logger.info("Earlier results that this run would overwrite are moved to %s.", folder)
-        return folder
+    def _aside_in(self, root: AnyPath) -> AnyPath:
+        if self._aside is None:
+            names = (f"superseded/{number}" for number in itertools.count(1))
+            self._aside = next(
+                name for name in names if not any((r / name).exists() for r in (self.path, self.checkpoints))
+            )
+            logger.info("Earlier results that this run would overwrite are moved to %s.", root / self._aside)
+        (root / self._aside).mkdir(parents=True, exist_ok=True)
+        return root / self._aside
 
-    def _set_aside(self, path: Path, subfolder: str = "") -> None:
-        (self._aside / subfolder).mkdir(exist_ok=True)
-        shutil.move(path, self._aside / subfolder / path.name)
+    def _set_aside(self, path: AnyPath, root: AnyPath = None, subfolder: str = "") -> None:
+        move(path, self._aside_in(root or self.path) / subfolder / path.name)
 
 
-def _line(step: int, metrics: Metrics) -> str:
+def _line(metrics: Metrics) -> str:
     # JSON has no NaN.
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
-    return json.dumps({"step": step, **finite}) + "\n"
+    return json.dumps(finite) + "\n"

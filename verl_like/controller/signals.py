@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from verl_like.controller.tasks import cancel_all
+from verl_like.errors import Interrupted
 
 T = TypeVar("T")
 
@@ -43,6 +44,12 @@ class StopRequest:
             yield
         finally:
             restore()
+
+    def raise_if_requested(self, when: str) -> None:
+        if (number := self.signal_number) is not None:
+            raise Interrupted(
+                f"Stopped by {signal.Signals(number).name} {when}. Run the same command to go on.", number
+            )
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
         """Abandons `work`, and returns None, as soon as a stop is requested."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from verl_like.config.schema import Config
 from verl_like.controller.metrics import Metrics
 from verl_like.controller.tasks import cancel_all, wait_for_any
 from verl_like.controller.workers import Workers
@@ -16,15 +17,20 @@ from verl_like.rollout.episodes import GroupTask
 PROMPTS_AT_ONCE = 2048
 
 
-async def generate_validation(prompts: PromptSet, workers: Workers, timeout_s: float) -> list[Group]:
+async def generate_validation(prompts: PromptSet, workers: Workers, config: Config) -> list[Group]:
+    trainer = config.trainer
     groups: list[Group] = []
-    for start in range(0, len(prompts), PROMPTS_AT_ONCE):
-        rows = range(start, min(start + PROMPTS_AT_ONCE, len(prompts)))
-        tasks = [GroupTask(row, prompts[row], is_validation=True) for row in rows]
+    # In async training, a flood of these would keep the learner's groups waiting.
+    window = max(config.fetch_size // 2, 1) if config.async_training.enable else PROMPTS_AT_ONCE
+    for start in range(0, len(prompts), window):
+        tasks = [
+            GroupTask(row, prompts[row], True, bool(trainer.validation_data_dir) or row < trainer.log_val_generations)
+            for row in range(start, min(start + window, len(prompts)))
+        ]
         running = {asyncio.create_task(workers.run_group(task), name=task.prompt.origin) for task in tasks}
         try:
             while running:
-                done = await wait_for_any(running, timeout_s)
+                done = await wait_for_any(running, trainer.stall_timeout_s)
                 groups += [task.result() for task in done]
                 running -= done
         finally:

@@ -1,15 +1,24 @@
-"""What the controller asks of an executor."""
+"""What the controller asks of an executor. Any call may raise `WorkerFailure`."""
 
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol, TypeVar
 
+from verl_like.config.planner import Layout
+from verl_like.job import Job
 from verl_like.learner.worker import TrainingWorker
 from verl_like.records import Group
 from verl_like.rollout.episodes import GroupTask
 
+T = TypeVar("T")
+
 
 class Workers(Protocol):
-    trainer: TrainingWorker
+    num_replicas: int
+    """Learners that work on different episodes. The ranks that split a sequence count as one."""
+
+    async def on_learners(self, call: Callable[[TrainingWorker, int], Awaitable[T]]) -> list[T]:
+        """Makes `call(worker, replica)` on every replica."""
 
     async def run_group(self, task: GroupTask) -> Group: ...
 
@@ -19,11 +28,21 @@ class Workers(Protocol):
     async def publish_weights(self, version: int) -> None:
         """Gives the engines the learner's weights, and lets them generate."""
 
-    async def save(self, folder: Path) -> list[str]:
-        """Writes weights and optimizer state, and returns the files' names."""
+    async def start_save(self, folder: str, in_background: bool) -> None:
+        """Training may go on once this returns."""
 
-    async def load(self, files: list[Path]) -> None: ...
+    async def finish_save(self) -> dict[str, str]:
+        """Waits for the files, and returns their digests by name."""
 
-    async def export(self, folder: Path) -> None: ...
+    async def load(self, folder: str, files: Sequence[str]) -> None: ...
+
+    async def export(self, folder: str) -> None: ...
 
     async def memory_metrics(self) -> dict[str, float]: ...
+
+
+class Executor(Protocol):
+    layout: Layout
+
+    def workers(self, job: Job) -> AbstractAsyncContextManager[Workers]:
+        """A fresh set, each time."""

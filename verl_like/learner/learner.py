@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -14,114 +14,129 @@ from verl_like.config.planner import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.learner.head import ChunkedHead, Scores
 from verl_like.learner.optimizer import MasterOptimizer
-from verl_like.learner.state_files import read_state, write_state
+from verl_like.learner.policy import Policy, ScoredStates, Shard, WholePolicy
+from verl_like.learner.state_files import read_state
 from verl_like.models.files import ModelFiles
-from verl_like.models.language_model import LanguageModel
-from verl_like.models.loading import add_adapter, load_weights
 from verl_like.records import Pack
+from verl_like.storage import Folder
+
+Snapshot = dict[str, Tensor]
 
 
 class Learner:
+    """With a sharded plan, all ranks of the default process group must make the same calls."""
+
     def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, device: torch.device) -> None:
-        self._config, self._files, self._plan = config, files, plan
-        settings, dtype = config.model, getattr(torch, plan.dtype)
-        max_length = config.data.max_prompt_length + config.data.max_response_length
-        module = load_weights(files, settings, dtype if settings.uses_lora else torch.float32, device)
-        self._adapted = add_adapter(module, settings, config.trainer.seed) if settings.uses_lora else None
-        self.optimizer = MasterOptimizer(module, dtype, config.actor.optim)
-        self.model = LanguageModel(module, dtype, max_length)
+        self._config, self._files, self.plan = config, files, plan
+        self._dtype: torch.dtype = getattr(torch, plan.dtype)
+        roles = [True, False] if config.needs_reference and not config.model.uses_lora else [True]
+        policies: list[Policy]
+        if plan.sharding is None:
+            policies = [WholePolicy(config, files, self._dtype, device, trains=trains) for trains in roles]
+            self._is_first_copy = True
+        else:
+            from verl_like.learner.fsdp2 import Meshes, ShardedPolicy
+
+            meshes = Meshes(plan, device)
+            policies = [ShardedPolicy(config, files, plan, meshes, trains=trains) for trains in roles]
+            self._is_first_copy = meshes.is_first_copy
+        self.policy, self._reference = policies[0], policies[-1]
+        self.model = self.policy.model
         if plan.recompute:
             self.model.recompute_activations()
-
-        self._reference = None
-        self._starting_adapter = {}
-        if config.needs_reference and not settings.uses_lora:
-            frozen = load_weights(files, settings, dtype, device).requires_grad_(False)
-            self._reference = LanguageModel(frozen, dtype, max_length)
-        elif config.needs_reference and settings.lora_adapter_path is not None:
-            self._starting_adapter = {name: weight.clone() for name, weight in self.weights()}
+        offload = plan.sharding is not None and plan.sharding.optimizer_offload
+        self.optimizer = MasterOptimizer(self.policy, config.actor.optim, offload)
+        self._starting_adapter = self.snapshot() if config.needs_reference and config.model.uses_lora else None
 
     @torch.no_grad()
-    def score(self, pack: Pack) -> Scores:
-        return self._head(self.model).score(_scored_states(self.model, pack), pack.labels)
+    def score(self, pack: Pack, policy: Policy | None = None) -> Scores:
+        policy = policy or self.policy
+        scores = self._score(policy, policy.forward(pack), pack)
+        policy.end_pass()
+        return scores
 
-    @torch.no_grad()
-    def score_reference(self, pack: Pack) -> Scores:
-        with self._reference_model() as model:
-            return self._head(model).score(_scored_states(model, pack), pack.labels)
+    @contextlib.contextmanager
+    def reference(self) -> Iterator[Policy]:
+        with self.using(self._starting_adapter):
+            yield self._reference
 
     def accumulate(self, pack: Pack, inputs: LossInputs) -> tuple[Scores, dict[str, Tensor]]:
         """Adds the pack's share of the gradient. Returns its scores, and its shares of the loss metrics."""
-        actor, head = self._config.actor, self._head(self.model)
-        hidden_states = _scored_states(self.model, pack)
-        if actor.policy_loss.loss_mode == "gspo" and inputs.old_logprobs is not None:
+        policy, states = self.policy, self.policy.forward(pack)
+        if self._config.loss_mode == "gspo" and inputs.old_logprobs is not None:
             # A token's gradient depends on its whole episode, which may span chunks.
-            log_ratios = head.score(hidden_states, pack.labels).logprobs - inputs.old_logprobs
-            inputs = dataclasses.replace(
-                inputs, episode_log_ratios=episode_log_ratios(log_ratios, pack.episode_lengths)
-            )
+            log_ratios = self._score(policy, states, pack).logprobs - inputs.old_logprobs
+            shared = episode_log_ratios(log_ratios, inputs.kept, pack.episode_lengths)
+            inputs = dataclasses.replace(inputs, episode_log_ratios=shared)
+        own = inputs.map(lambda column: column[states.labels])
 
         def chunk_loss(scores: Scores, chunk: slice) -> Tensor:
-            return compute_loss(
-                scores.logprobs, scores.entropies, inputs.map(lambda column: column[chunk]), actor
-            ).total
+            loss = compute_loss(scores.logprobs, scores.entropies, own.map(lambda column: column[chunk]), self._config)
+            return loss.total * states.counts
 
-        scores = head.backward(hidden_states, pack.labels, chunk_loss)
-        return scores, compute_loss(scores.logprobs, scores.entropies, inputs, actor).sums
+        scores = self._head(policy).backward(states.hidden_states, pack.labels[states.labels], chunk_loss)
+        scores = _joined(policy, scores, states, pack)
+        return scores, compute_loss(scores.logprobs, scores.entropies, inputs, self._config).sums
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights that training changes, in the compute type."""
-        return (
-            (name, weight.detach()) for name, weight in self.model.module.named_parameters() if weight.requires_grad
-        )
-
-    def save(self, folder: Path) -> list[str]:
-        return write_state(folder, self.optimizer.state())
-
-    def load(self, files: list[Path]) -> None:
-        read_state(files, self.optimizer.state())
-        self.optimizer.refresh_copies()
-
-    def export(self, folder: Path) -> None:
-        """Writes the master weights: most of what RL changes is too small for bfloat16 to hold."""
-        module = self.model.module
-        with _swapped_in(module, self.optimizer.masters):
-            if self._adapted is None:
-                module.save_pretrained(folder)
-            else:
-                self._adapted.save_pretrained(str(folder), save_embedding_layers=False)
-        if self._adapted is not None and self._config.model.override_config:
-            copy.deepcopy(self._files.config).save_pretrained(folder)
-        self._files.tokenizer.save_pretrained(folder)
-
-    def _head(self, model: LanguageModel) -> ChunkedHead:
-        return ChunkedHead(model.logits, self._config.rollout.temperature, self._plan.head_chunk_tokens)
+    def snapshot(self) -> Snapshot:
+        return {name: shard.tensor.to("cpu", copy=True) for name, shard in self.policy.masters.items()}
 
     @contextlib.contextmanager
-    def _reference_model(self) -> Iterator[LanguageModel]:
-        if self._reference is not None:
-            yield self._reference
-        elif self._starting_adapter:
-            with _swapped_in(self.model.module, self._starting_adapter):
-                yield self.model
+    def using(self, snapshot: Snapshot | None) -> Iterator[None]:
+        """Runs on the snapshot's weights for a while. Meanwhile the snapshot holds the current ones."""
+
+        def exchange() -> None:
+            if snapshot is not None:
+                for name, shard in self.policy.masters.items():
+                    theirs, snapshot[name] = snapshot[name], shard.tensor.to("cpu", copy=True)
+                    shard.tensor.copy_(theirs)
+                self.policy.masters_changed()
+
+        exchange()
+        try:
+            yield
+        finally:
+            exchange()
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights that training changes, whole and in the compute type."""
+        return self.policy.whole_weights(self._dtype)
+
+    def state(self, *, copied: bool) -> dict[str, Shard]:
+        """This rank's part of a checkpoint. `copied` lets training go on while it is written."""
+        shards = self.optimizer.state() if self._is_first_copy else {}
+        if not copied:
+            return shards
+        return {name: dataclasses.replace(s, tensor=s.tensor.to("cpu", copy=True)) for name, s in shards.items()}
+
+    def load(self, folder: Folder, files: Sequence[str]) -> None:
+        read_state(folder, files, self.optimizer.state())
+        self.policy.masters_changed()
+
+    def export(self, folder: Path | None) -> None:
+        """Writes the master weights, since most of what RL changes is too small for bfloat16. One rank has a folder."""
+        weights = {name: weight.cpu() for name, weight in self.policy.whole_weights(torch.float32) if folder}
+        if folder is None:
+            return
+        module, config = self.model.module, copy.deepcopy(self._files.config)
+        if self.policy.adapted is None:
+            stored = module.state_dict().keys()
+            buffers = {name: buffer.cpu() for name, buffer in module.named_buffers() if name in stored}
+            module.save_pretrained(folder, state_dict=weights | buffers)
+            config.dtype, config.architectures = torch.float32, [type(module).__name__]
         else:
-            assert self._adapted is not None
-            with self._adapted.disable_adapter():
-                yield self.model
+            adapter = {f"base_model.model.{name}": weight for name, weight in weights.items()}
+            self.policy.adapted.save_pretrained(str(folder), state_dict=adapter, save_embedding_layers=False)
+        if self.policy.adapted is None or self._config.model.override_config:
+            config.save_pretrained(folder)
+        self._files.tokenizer.save_pretrained(folder)
+
+    def _head(self, policy: Policy) -> ChunkedHead:
+        return ChunkedHead(policy.model.logits, self._config.rollout.temperature, self.plan.head_chunk_tokens)
+
+    def _score(self, policy: Policy, states: ScoredStates, pack: Pack) -> Scores:
+        return _joined(policy, self._head(policy).score(states.hidden_states, pack.labels[states.labels]), states, pack)
 
 
-def _scored_states(model: LanguageModel, pack: Pack) -> Tensor:
-    return model.packed_hidden_states(pack.token_ids, pack.positions, pack.families).index_select(0, pack.scored)
-
-
-@contextlib.contextmanager
-def _swapped_in(module: torch.nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    parameters = dict(module.named_parameters())
-    originals = {name: parameters[name].data for name in weights}
-    try:
-        for name, weight in weights.items():
-            parameters[name].data = weight.data
-        yield
-    finally:
-        for name, original in originals.items():
-            parameters[name].data = original
+def _joined(policy: Policy, scores: Scores, states: ScoredStates, pack: Pack) -> Scores:
+    return Scores(policy.join(scores.logprobs, states, pack), policy.join(scores.entropies, states, pack))

@@ -1,70 +1,53 @@
-"""AdamW over float32 master weights, whatever type the model computes in."""
+"""AdamW over a policy's float32 master weights."""
 
 import math
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from verl_like.config.schema import OptimConfig
+from verl_like.learner.policy import Policy, Shard
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class MasterOptimizer:
-    def __init__(self, module: nn.Module, dtype: torch.dtype, config: OptimConfig) -> None:
-        """Takes the module's trainable weights as masters, and leaves it with copies of type `dtype`."""
-        self._max_norm = config.clip_grad
-        self.masters: dict[str, Tensor] = {}
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        moments = {}
-        for name, parameter in module.named_parameters():
-            if not parameter.requires_grad:
-                continue
-            # All that lasts is allocated now: what does not fit shows at once, and the heap does not fragment.
-            master = self.masters[name] = parameter.detach().float()
-            master.grad = parameter.main_grad = torch.zeros_like(master)  # type: ignore[attr-defined]
-            moments[master] = {kind: torch.zeros_like(master) for kind in ("exp_avg", "exp_avg_sq")}
-            moments[master]["step"] = master.new_zeros(())
-            parameter.register_post_accumulate_grad_hook(_move_gradient)
-            parameter.data = master.to(dtype)
-            if dtype != torch.float32:
-                self._copies.append((parameter, master))
-        self._adam = torch.optim.AdamW(
-            self.masters.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
-        )
-        self._adam.state.update(moments)
-        # A dense gradient for the embedding would be a whole new table for each pack.
-        for embedding in module.modules():
-            if isinstance(embedding, nn.Embedding):
-                embedding.sparse = True
+    def __init__(self, policy: Policy, config: OptimConfig, offload: bool) -> None:
+        self._policy, self._max_norm, self._offload = policy, config.clip_grad, offload
+        self._masters = [shard.tensor for shard in policy.masters.values()]
+        self._adam = torch.optim.AdamW(self._masters, betas=config.betas, weight_decay=config.weight_decay, fused=True)
+        # All that lasts is allocated now: what does not fit shows at once, and the heap does not fragment.
+        for master in self._masters:
+            moments = {kind: torch.zeros_like(master, device="cpu" if offload else None) for kind in MOMENTS}
+            self._adam.state[master] = moments | {"step": master.new_zeros(())}
 
     def step(self, lr: float) -> float:
         """Returns the gradient's norm. If that is not finite, nothing changes."""
-        norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self._max_norm, foreach=True))
+        gradients = [master.grad for master in self._masters if master.grad is not None and master.numel()]
+        norm = self._policy.total_norm(nn.utils.get_total_norm(gradients, foreach=True))
         if math.isfinite(norm):
-            self._adam.param_groups[0]["lr"] = lr
-            self._adam.step()
-            self.refresh_copies()
-        return norm
+            nn.utils.clip_grads_with_norm_(self._masters, self._max_norm, norm, foreach=True)
+            # Offloaded moments visit the device a weight at a time.
+            for masters in [[master] for master in self._masters] if self._offload else [self._masters]:
+                self._adam.param_groups[0].update(params=masters, lr=lr)
+                self._move_moments(masters, masters[0].device)
+                self._adam.step()
+                self._move_moments(masters, torch.device("cpu"))
+            self._policy.masters_changed()
+        return float(norm)
 
     def zero_gradients(self) -> None:
-        self._adam.zero_grad(set_to_none=False)
+        torch._foreach_zero_([master.grad for master in self._masters if master.grad is not None])
 
-    @torch.no_grad()
-    def refresh_copies(self) -> None:
-        for copy, master in self._copies:
-            copy.copy_(master)
+    def state(self) -> dict[str, Shard]:
+        """All that a checkpoint holds, by name. Writing into these tensors loads it."""
+        shards = {}
+        for name, shard in self._policy.masters.items():
+            state = self._adam.state[shard.tensor]
+            shards[f"weight/{name}"], shards[f"step/{name}"] = shard, Shard(state["step"].view(1), 0, 1)
+            shards |= {f"{kind}/{name}": Shard(state[kind], shard.first_row, shard.total_rows) for kind in MOMENTS}
+        return shards
 
-    def state(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds, by name. Writing into these tensors and calling `refresh_copies` loads it."""
-        tensors = {}
-        for name, master in self.masters.items():
-            tensors[f"weight/{name}"] = master.detach()
-            tensors.update({f"{kind}/{name}": moment for kind, moment in self._adam.state[master].items()})
-        return tensors
-
-
-def _move_gradient(parameter: Any) -> None:
-    """Summing many packs' gradients in bfloat16 would lose the small ones."""
-    if parameter.grad is not None:
-        parameter.main_grad.add_(parameter.grad.float() if parameter.grad.is_sparse else parameter.grad)
-        parameter.grad = None
+    def _move_moments(self, masters: list[torch.Tensor], device: torch.device) -> None:
+        for state in (self._adam.state[master] for master in masters if self._offload):
+            state.update({kind: state[kind].to(device) for kind in MOMENTS})

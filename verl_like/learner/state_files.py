@@ -1,52 +1,71 @@
-"""Named tensors <-> safetensors files."""
+"""A rank's shards <-> safetensors files. Each tensor's metadata says which rows it is, so any layout can load it."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
-from safetensors import SafetensorError, safe_open
+import numpy as np
+import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
 
 from verl_like.errors import CheckpointError
+from verl_like.learner.policy import Shard
+from verl_like.storage import Folder, digest
 
 # Bounds the host memory that writing from a GPU takes.
 FILE_BYTES = 2 << 30
+ADVICE = "A checkpoint needs the architecture and LoRA settings that wrote it."
 
 
-def write_state(folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
-    names = []
-    for number, part in enumerate(_parts(tensors)):
-        names.append(f"state-{number:05}.safetensors")
-        try:
-            save_file(part, folder / names[-1])
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-    return names
+def write_state(folder: Folder, rank: int, shards: Mapping[str, Shard]) -> dict[str, str]:
+    """Returns each file's digest, by name."""
+    digests = {}
+    for number, part in enumerate(_parts(shards)):
+        rows = {name: f"{shard.first_row}/{shard.total_rows}" for name, shard in part.items()}
+        with folder.staging() as local:
+            file = local / f"state-{rank:05}-{number:03}.safetensors"
+            try:
+                save_file({name: shard.tensor.contiguous() for name, shard in part.items()}, file, rows)
+            except SafetensorError as error:
+                raise OSError(str(error)) from error
+            digests[file.name] = digest(file)
+    return digests
 
 
-def read_state(files: list[Path], tensors: Mapping[str, Tensor]) -> None:
-    """Fills every one of `tensors`."""
-    advice = "A checkpoint needs the architecture and LoRA settings that wrote it."
-    missing = set(tensors)
+def read_state(folder: Folder, files: Sequence[str], shards: Mapping[str, Shard]) -> None:
+    """Fills every one of `shards`, reading only the bytes that it needs, wherever the folder is."""
+    missing = {name: len(shard.tensor) for name, shard in shards.items()}
     for file in files:
-        with safe_open(file, "pt") as stored:
-            for name in stored.keys():  # noqa: SIM118 - not a dictionary
-                tensor = stored.get_tensor(name)
-                if name not in tensors or tensors[name].shape != tensor.shape:
-                    raise CheckpointError(f"{name} in {file.parent} does not fit this model. {advice}")
-                tensors[name].copy_(tensor)
-                missing.discard(name)
-    if missing:
-        raise CheckpointError(f"{files[0].parent} lacks {min(missing)}. {advice}")
+        data_start = 8 + int.from_bytes(folder.read(file, 0, 8), "little")
+        header = json.loads(folder.read(file, 8, data_start))
+        for name, rows in header.pop("__metadata__").items():
+            (num_rows, *row_shape), (first_row, total_rows) = header[name]["shape"], map(int, rows.split("/"))
+            shard = shards.get(name)
+            if shard is None or (shard.total_rows, *shard.tensor.shape[1:]) != (total_rows, *row_shape):
+                raise CheckpointError(f"{name} in {folder} does not fit this model. {ADVICE}")
+            start = max(first_row, shard.first_row)
+            end = min(first_row + num_rows, shard.first_row + len(shard.tensor))
+            if start < end:
+                row_bytes = 4 * math.prod(row_shape)
+                offset = data_start + header[name]["data_offsets"][0] - first_row * row_bytes
+                values = np.frombuffer(folder.read(file, offset + start * row_bytes, offset + end * row_bytes), "<f4")
+                shard.tensor[start - shard.first_row : end - shard.first_row] = torch.tensor(values).view(
+                    -1, *row_shape
+                )
+                missing[name] -= end - start
+    if lacking := [name for name, count in missing.items() if count > 0]:
+        raise CheckpointError(f"{folder} lacks {lacking[0]}. {ADVICE}")
 
 
-def _parts(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    part: dict[str, Tensor] = {}
+def _parts(shards: Mapping[str, Shard]) -> Iterator[dict[str, Shard]]:
+    part: dict[str, Shard] = {}
     size = 0
-    for name, tensor in tensors.items():
-        if part and size + tensor.nbytes > FILE_BYTES:
+    for name, shard in shards.items():
+        if part and size + shard.tensor.nbytes > FILE_BYTES:
             yield part
             part, size = {}, 0
-        part[name] = tensor.contiguous()
-        size += tensor.nbytes
-    yield part
+        part[name] = shard
+        size += shard.tensor.nbytes
+    if part:
+        yield part

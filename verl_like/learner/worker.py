@@ -1,136 +1,167 @@
-"""A learner's side of a step. It holds the per-token columns; the controller sees only ids and sums."""
+"""A learner's side of a step. It holds the per-token columns; the controller sees only ids and sums.
 
+Every rank gets every call, with the ids of whole batches, and works on the episodes that it holds of them.
+"""
+
+import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from verl_like.algorithms.advantages import Advantage, Floats, Returns, token_returns
-from verl_like.algorithms.aggregation import BatchSize, policy_aggregation, token_weight
-from verl_like.algorithms.kl import kl_estimate
-from verl_like.algorithms.losses import LossInputs
-from verl_like.config.schema import Aggregation, Config
+from verl_like.algorithms.advantages import Advantage, Returns
+from verl_like.algorithms.aggregation import BatchSize
+from verl_like.config.schema import Config
 from verl_like.errors import RunError
+from verl_like.learner.columns import Columns, loss_inputs
 from verl_like.learner.head import Scores
-from verl_like.learner.learner import Learner
+from verl_like.learner.learner import Learner, Snapshot
 from verl_like.learner.packing import assign_packs, build_pack
-from verl_like.learner.reports import PolicyStats, UpdateReport
-from verl_like.records import Episode, Group, Pack
+from verl_like.learner.policy import Policy
+from verl_like.learner.reports import Correction, PolicyStats, UpdateReport
+from verl_like.records import Pack, Payload
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+EpisodeId = tuple[int, int]
+"""A group's id, and an index into its episodes."""
 
 
-@dataclass
-class _Columns:
-    """One episode, with an entry in each column for each sampled token. They fill in as the step goes on."""
+@dataclass(frozen=True)
+class Share:
+    """The episodes of a group that one rank trains on."""
 
-    episode: Episode
-    score: float
-    rollout_logprobs: Tensor
-    old: Scores | None = None
-    ref_logprobs: Tensor | None = None
-    returns: Floats | None = None
-    advantages: Tensor | None = None
-    is_skipped: bool = False
+    group_id: int
+    payload: Payload
+    scores: dict[int, float]
 
 
 class TrainingWorker:
-    def __init__(self, learner: Learner, config: Config, token_budget: int) -> None:
-        self.learner = learner
-        self._config = config
-        self._token_budget = token_budget
-        self._groups: dict[int, list[_Columns]] = {}
+    def __init__(self, learner: Learner, config: Config) -> None:
+        self.learner, self._config = learner, config
+        self._token_budget = learner.plan.token_budget * learner.plan.sequence_parallel_size
+        if learner.plan.sharding is not None and not learner.model.shares_prompts:
+            self._token_budget = 1  # each sequence is a call of the model, and ranks must make equally many
+        self._groups: dict[int, dict[int, Columns]] = defaultdict(dict)
+        self._step_version = 0
+        self._has_updated = False
+        self._step_weights: Snapshot | None = None
 
-    async def receive(self, groups: Sequence[Group]) -> None:
-        for group in (group for group in groups if group.id not in self._groups):
-            self._groups[group.id] = [
-                _Columns(episode, outcome.shaped_score, _rollout_logprobs(episode))
-                for episode, outcome in zip(await group.payload.fetch(), group.outcomes, strict=True)
-                if outcome.shaped_score is not None
-            ]
+    async def begin_step(self, version: int) -> None:
+        self._step_version, self._has_updated = version, False
+        if self._config.async_training.compute_prox_log_prob and self._config.fetches_per_step > 1:
+            self._step_weights = self.learner.snapshot()
+
+    async def receive(self, shares: Sequence[Share]) -> list[int]:
+        """Returns the groups whose episodes are lost."""
+        payloads = await asyncio.gather(*(share.payload.fetch() for share in shares))
+        for share, episodes in zip(shares, payloads, strict=True):
+            for index, score in share.scores.items() if episodes else ():
+                assert episodes is not None
+                self._groups[share.group_id][index] = Columns(episodes[index], score, self._config)
+        return [share.group_id for share, episodes in zip(shares, payloads, strict=True) if episodes is None]
 
     async def score_old(self, group_ids: Sequence[int]) -> None:
-        self._score_old([columns for columns in self._trained(group_ids) if columns.old is None])
+        snapshot = self._step_weights if self._has_updated else None
+        with self.learner.using(snapshot):
+            wanted = [columns for columns in self._trained(group_ids) if columns.old_logprobs is None]
+            for columns, scores in self._score(wanted):
+                columns.observe(scores, self._step_version if snapshot else self._version)
 
     async def score_reference(self, group_ids: Sequence[int]) -> None:
-        def score(wanted: list[_Columns]) -> None:
-            for members, pack in self._packs(wanted):
-                parts = self.learner.score_reference(pack).logprobs.cpu().split(pack.episode_lengths)
-                for columns, logprobs in zip(members, parts, strict=True):
-                    columns.ref_logprobs = logprobs
-
-        self._within_memory(score, [columns for columns in self._trained(group_ids) if columns.ref_logprobs is None])
-
-    async def compute_returns(self, group_ids: Sequence[int], kl_coef: float) -> dict[int, list[Returns]]:
-        return {id_: [self._returns(columns, kl_coef) for columns in self._groups[id_]] for id_ in group_ids}
-
-    async def set_advantages(self, advantages: Mapping[int, Sequence[Advantage]]) -> None:
-        actor = self._config.actor
-        for group_id, group_advantages in advantages.items():
-            for columns, advantage in zip(self._groups[group_id], group_advantages, strict=True):
-                assert columns.returns is not None
-                columns.advantages = torch.from_numpy(advantage.offset + advantage.scale * columns.returns).float()
-                columns.is_skipped = not (actor.needs_every_token or columns.advantages.any())
-
-    async def update(self, group_ids: Sequence[int], batch: BatchSize, lr: float) -> UpdateReport:
-        """Without old log-probs, the weights must still be those that the step began with."""
-        trained = self._trained(group_ids)
-        has_old = all(columns.old is not None for columns in trained)
-
-        def accumulate(trained: list[_Columns]) -> Counter[str]:
-            self.learner.optimizer.zero_gradients()
-            sums: Counter[str] = Counter()
-            for members, pack in self._packs(trained):
-                scores, shares = self.learner.accumulate(pack, self._loss_inputs(members, batch, has_old))
-                sums.update({name: float(share) for name, share in shares.items()})
-                if not has_old:
-                    _keep_as_old(members, scores, pack)
-            return sums
-
-        sums = self._within_memory(accumulate, trained)
-        num_tokens = sum(len(columns.rollout_logprobs) for columns in trained)
-        return UpdateReport(dict(sums), num_tokens, self.learner.optimizer.step(lr))
-
-    async def policy_stats(self, group_ids: Sequence[int]) -> PolicyStats:
-        episodes = [columns for id_ in group_ids for columns in self._groups[id_]]
-        return sum((self._stats(columns) for columns in episodes if columns.old is not None), PolicyStats())
+        with self.learner.reference() as reference:
+            wanted = [columns for columns in self._trained(group_ids) if columns.ref_logprobs is None]
+            for columns, scores in self._score(wanted, reference):
+                columns.ref_logprobs = scores.logprobs
 
     async def probe(self, group_id: int) -> None:
         """Scores one episode even if it is skipped, so that there is something to compare the engine with."""
-        self._score_old(self._groups[group_id][:1])
+        for columns, scores in self._score(list(self._held([group_id]).values())[:1]):
+            columns.observe(scores, self._version)
 
-    async def release(self, group_ids: Sequence[int]) -> None:
+    async def correct(self, group_ids: Sequence[int]) -> dict[EpisodeId, Correction]:
+        """Sets importance weights and rejects tokens: by the old log-probs, or in bypass by the current policy's."""
+        held = self._held(group_ids)
+        if not self._config.bypasses_old_logprobs:
+            return {id_: c.correct(c.old_logprobs) for id_, c in held.items() if c.old_logprobs is not None}
+        current = dict(self._score(list(held.values())))
+        return {id_: columns.correct(current[columns].logprobs) for id_, columns in held.items()}
+
+    async def compute_returns(self, group_ids: Sequence[int], kl_coef: float) -> dict[EpisodeId, Returns]:
+        return {id_: columns.compute_returns(kl_coef) for id_, columns in self._held(group_ids).items()}
+
+    async def set_advantages(self, advantages: Mapping[EpisodeId, Advantage]) -> None:
+        for (group_id, index), advantage in advantages.items():
+            self._groups[group_id][index].set_advantage(advantage)
+
+    async def update(
+        self, group_ids: Sequence[int], batch: BatchSize, importance_scale: float, lr: float
+    ) -> UpdateReport:
+        """Episodes that have no old log-probs take them from this pass."""
+
+        def accumulate(trained: list[Columns]) -> Counter[str]:
+            self.learner.optimizer.zero_gradients()
+            sums: Counter[str] = Counter()
+            for members, pack in self._packs(trained):
+                inputs = loss_inputs(members, batch, importance_scale, self._config)
+                scores, shares = self.learner.accumulate(pack, inputs.map(lambda c: c.to(self.learner.model.device)))
+                sums.update({name: float(share) for name, share in shares.items()})
+                for columns, own in zip(members, _by_episode(scores, pack), strict=True):
+                    columns.observe(own, self._version)
+            return sums
+
+        trained = [columns for columns in self._trained(group_ids) if columns.kept.any()]
+        sums = self._within_memory(accumulate, trained)
+        self._has_updated = True
+        num_tokens = sum(int(columns.kept.sum()) for columns in trained)
+        return UpdateReport(dict(sums), num_tokens, self.learner.optimizer.step(lr))
+
+    async def release(self, group_ids: Sequence[int]) -> PolicyStats:
+        held = self._held(group_ids).values()
         for group_id in group_ids:
-            del self._groups[group_id]
+            self._groups.pop(group_id, None)
+        reward_kl = sum(float(columns.reward_kl().mean()) for columns in held if columns.ref_logprobs is not None)
+        return sum((columns.stats for columns in held if columns.stats), PolicyStats(reward_kl=reward_kl))
 
-    def _trained(self, group_ids: Sequence[int]) -> list[_Columns]:
-        return [columns for id_ in group_ids for columns in self._groups[id_] if not columns.is_skipped]
+    @property
+    def _version(self) -> int | None:
+        return None if self._has_updated else self._step_version
 
-    def _score_old(self, wanted: list[_Columns]) -> None:
-        def score(wanted: list[_Columns]) -> None:
-            for members, pack in self._packs(wanted):
-                _keep_as_old(members, self.learner.score(pack), pack)
+    def _held(self, group_ids: Sequence[int]) -> dict[EpisodeId, Columns]:
+        return {(id_, index): columns for id_ in group_ids for index, columns in self._groups.get(id_, {}).items()}
 
-        self._within_memory(score, wanted)
+    def _trained(self, group_ids: Sequence[int]) -> list[Columns]:
+        return [columns for columns in self._held(group_ids).values() if not columns.is_skipped]
 
-    def _packs(self, episodes: list[_Columns]) -> Iterator[tuple[list[_Columns], Pack]]:
+    def _score(self, episodes: list[Columns], policy: Policy | None = None) -> list[tuple[Columns, Scores]]:
+        def score(episodes: list[Columns]) -> list[tuple[Columns, Scores]]:
+            scored = (
+                (members, _by_episode(self.learner.score(pack, policy), pack))
+                for members, pack in self._packs(episodes)
+            )
+            return [pair for members, scores in scored for pair in zip(members, scores, strict=True)]
+
+        return self._within_memory(score, episodes)
+
+    def _packs(self, episodes: list[Columns]) -> Iterator[tuple[list[Columns], Pack]]:
         model = self.learner.model
-        for indices in assign_packs([c.episode for c in episodes], self._token_budget, model.shares_prompts):
-            members = [episodes[index] for index in indices]
-            yield members, build_pack([c.episode for c in members], model.shares_prompts, model.device)
+        assigned = assign_packs([columns.episode for columns in episodes], self._token_budget, model.shares_prompts)
+        packs = [[episodes[index] for index in indices] for indices in assigned]
+        num_stand_ins = self.learner.policy.most_on_any_rank(len(packs)) - len(packs)
+        for members in [*packs, *([Columns.stand_in(self._config)] for _ in range(num_stand_ins))]:
+            yield members, build_pack([columns.episode for columns in members], model.shares_prompts, model.device)
 
-    def _within_memory(self, work: Callable[[list[_Columns]], T], episodes: list[_Columns]) -> T:
+    def _within_memory(self, work: Callable[[list[Columns]], T], episodes: list[Columns]) -> T:
         """Runs `work` again with smaller packs, and at last with recomputation, until it fits the device."""
         while True:
             try:
                 return work(episodes)
             except torch.OutOfMemoryError as error:
+                if self.learner.plan.sharding is not None:
+                    raise  # the other ranks are in the middle of a collective call
                 longest = max(len(s.prefix) + len(s.token_ids) for c in episodes for s in c.episode.sequences)
                 if self._token_budget > longest:
                     self._token_budget //= 2
@@ -144,54 +175,7 @@ class TrainingWorker:
                         "data.max_prompt_length or data.max_response_length, or train with LoRA (model.lora_rank)."
                     ) from error
 
-    def _reward_kl(self, columns: _Columns) -> Floats:
-        if not self._config.algorithm.use_kl_in_reward:
-            return np.zeros(len(columns.rollout_logprobs))
-        assert columns.old is not None and columns.ref_logprobs is not None
-        return (
-            kl_estimate(columns.old.logprobs, columns.ref_logprobs, self._config.algorithm.kl_penalty).double().numpy()
-        )
 
-    def _returns(self, columns: _Columns, kl_coef: float) -> Returns:
-        rewards = -kl_coef * self._reward_kl(columns)
-        rewards[-1] += columns.score
-        runs_on = np.concatenate([np.r_[s.sampled[1:], False][s.sampled] for s in columns.episode.sequences])
-        columns.returns = token_returns(rewards, runs_on, self._config.algorithm)
-        return Returns.summarize(float(rewards.sum()), columns.returns)
-
-    def _stats(self, columns: _Columns) -> PolicyStats:
-        assert columns.old is not None
-        return PolicyStats.of_episode(columns.old, columns.rollout_logprobs, float(self._reward_kl(columns).mean()))
-
-    def _loss_inputs(self, members: list[_Columns], batch: BatchSize, has_old: bool) -> LossInputs:
-        actor = self._config.actor
-        scale_factor = actor.loss_scale_factor or self._config.data.max_response_length
-        lengths = [len(columns.rollout_logprobs) for columns in members]
-
-        def weights(mode: Aggregation) -> Tensor:
-            return torch.cat([torch.full((n,), token_weight(mode, n, batch, scale_factor)) for n in lengths])
-
-        advantages = _joined([columns.advantages for columns in members])
-        assert advantages is not None
-        return LossInputs(
-            advantages=advantages,
-            policy_weights=weights(policy_aggregation(actor)),
-            weights=weights(actor.loss_agg_mode),
-            old_logprobs=_joined([columns.old.logprobs for columns in members if has_old and columns.old]),
-            ref_logprobs=_joined([columns.ref_logprobs for columns in members]),
-        ).map(lambda column: column.to(self.learner.model.device))
-
-
-def _joined(parts: list[Tensor | None]) -> Tensor | None:
-    present = [part for part in parts if part is not None]
-    return torch.cat(present) if present else None
-
-
-def _rollout_logprobs(episode: Episode) -> Tensor:
-    return torch.from_numpy(np.concatenate([s.rollout_logprobs[s.sampled] for s in episode.sequences]))
-
-
-def _keep_as_old(members: list[_Columns], scores: Scores, pack: Pack) -> None:
+def _by_episode(scores: Scores, pack: Pack) -> list[Scores]:
     logprobs, entropies = (column.cpu().split(pack.episode_lengths) for column in (scores.logprobs, scores.entropies))
-    for columns, *parts in zip(members, logprobs, entropies, strict=True):
-        columns.old = Scores(*parts)
+    return list(map(Scores, logprobs, entropies))

@@ -55,6 +55,10 @@ def explain_loading(setting: str) -> Iterator[None]:
     except (MemoryError, ConfigError):
         raise
     except Exception as error:  # transformers, the hub client and safetensors share no error type
+        if "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"{setting} comes with code of its own. If you trust it, set model.trust_remote_code=true."
+            ) from error
         cause = " ".join(str(error).split())[:400]
         raise ConfigError(f"Cannot load {setting}: {cause}\nCheck the name, and that its files are whole.") from error
 

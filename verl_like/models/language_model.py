@@ -19,15 +19,20 @@ from verl_like.records import Family
 
 
 class LanguageModel:
-    def __init__(self, module: PreTrainedModel, dtype: torch.dtype, max_length: int) -> None:
+    def __init__(
+        self, module: PreTrainedModel, dtype: torch.dtype, max_length: int, root: nn.Module | None = None
+    ) -> None:
+        """For a sharded module, `root(work)` calls `work` with its outermost weights gathered, and leaves them so."""
+        self._enter: Callable[[Callable[[], Tensor]], Tensor] = root or (lambda work: work())
         # Never leaves evaluation mode: dropout would make the learner's policy differ from the engine's.
         self.module = module.eval()
         self.backbone = module.base_model
         self.head: nn.Module = module.get_output_embeddings()
-        self.device = module.device
+        self.device = getattr(root, "device", module.device)
         if self.device.type == "cpu":
             use_onednn(module, dtype)
-            use_lean_layers(module, dtype)
+            if root is None:
+                use_lean_layers(module, dtype)
         self.recomputes = False
         self._config = module.config.get_text_config()
         self._windows = _windows(self._config)
@@ -38,16 +43,15 @@ class LanguageModel:
     def hidden_states(self, token_ids: Tensor, positions: Tensor, attend: Attention) -> Tensor:
         """`[batch, tokens]` -> `[batch, tokens, hidden]`, for a model that shares prompts."""
         arguments = {"position_ids": positions, "use_cache": False, "attend": attend, "windows": self._windows}
-        return self.backbone(input_ids=token_ids, **arguments).last_hidden_state
+        return self._enter(lambda: self.backbone(input_ids=token_ids, **arguments).last_hidden_state)
 
     def packed_hidden_states(self, token_ids: Tensor, positions: Tensor, families: tuple[Family, ...]) -> Tensor:
         """`[tokens]` -> `[tokens, hidden]`. Unless the model shares prompts, a family has at most one suffix."""
         if self.shares_prompts:
             return self.hidden_states(token_ids[None], positions[None], PackedAttention(families))[0]
         sequences = token_ids.split([family.prefix_length + sum(family.suffix_lengths) for family in families])
-        return torch.cat(
-            [self.backbone(input_ids=ids[None], use_cache=False).last_hidden_state[0] for ids in sequences]
-        )
+        plain = functools.partial(self.backbone, use_cache=False)
+        return self._enter(lambda: torch.cat([plain(input_ids=ids[None]).last_hidden_state[0] for ids in sequences]))
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.head(hidden_states)
@@ -71,7 +75,7 @@ class LanguageModel:
         tokens = torch.arange(5, 17, device=self.device)
         prefix, sibling, suffix = tokens.split(4)
         sequence = torch.cat([prefix, suffix])
-        expected = self.module(input_ids=sequence[None], use_cache=False).logits[0]
+        expected = self._enter(lambda: self.module(input_ids=sequence[None], use_cache=False).logits[0])
 
         stock_attention = self._config._attn_implementation
         if self.module._supports_attention_backend and _has_plain_layers(self._config, max_length):

@@ -7,17 +7,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from verl_like.config.schema import ModelConfig
+from verl_like.config.schema import Config, ModelConfig
 from verl_like.errors import ConfigError
 from verl_like.models.files import ModelFiles, explain_loading
+from verl_like.models.language_model import LanguageModel
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 
-def load_weights(files: ModelFiles, settings: ModelConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def load_weights(
+    files: ModelFiles, settings: ModelConfig, dtype: torch.dtype, device: torch.device, loader: Any = None
+) -> PreTrainedModel:
     with explain_loading(f"model.path={files.path}"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = (loader or AutoModelForCausalLM).from_pretrained(
             files.path,
             config=copy.deepcopy(files.config),
             dtype=dtype,
@@ -30,7 +33,17 @@ def load_weights(files: ModelFiles, settings: ModelConfig, dtype: torch.dtype, d
             f"model.path={files.path} lacks {len(missing)} weights, such as {missing[0]}, which would start out "
             "random. Check that it is a whole causal language model, and that model.override_config fits it."
         )
-    return module.to(device)
+    return module if loader else module.to(device)
+
+
+def load_for_generation(config: Config, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> LanguageModel:
+    """An engine's own model. An adapter stays apart from the base, where bfloat16 would round most of it away."""
+    module = load_weights(files, config.model, dtype, device)
+    if config.model.uses_lora:
+        add_adapter(module, config.model, config.trainer.seed)
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return LanguageModel(module, dtype, config.data.max_length)
 
 
 def build_without_weights(files: ModelFiles, settings: ModelConfig) -> PreTrainedModel:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from verl_like.algorithms.dapo import length_penalty
 from verl_like.config.schema import Config
-from verl_like.records import Episode, Group, Outcome, Prompt, TokenSequence
+from verl_like.records import Episode, Group, Outcome, Payload, Prompt, Reward, TokenSequence
 from verl_like.rewards.pool import Answer, RewardPool
 from verl_like.rollout.engines.base import Engine, Generation, Request, Sampling
 
@@ -20,6 +21,7 @@ class GroupTask:
     id: int
     prompt: Prompt
     is_validation: bool = False
+    wants_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,13 @@ class RolloutWorker:
         tokenizer: PreTrainedTokenizerBase,
         stop_token_ids: frozenset[int],
         config: Config,
+        hold: Callable[[tuple[Episode, ...]], Payload] = HeldEpisodes,
     ) -> None:
-        self.engine = engine
+        self._engine = engine
         self._rewards = rewards
         self._tokenizer = tokenizer
         self._config = config
+        self._hold = hold
         rollout, validation = config.rollout, config.rollout.val_kwargs
         base = Sampling(
             config.data.max_response_length, stop_token_ids=frozenset() if rollout.ignore_eos else stop_token_ids
@@ -63,33 +67,34 @@ class RolloutWorker:
         entropy = np.random.SeedSequence([self._config.trainer.seed, task.is_validation, task.id])
         seeds = (entropy.generate_state(len(samplings), np.uint64) >> 1).tolist()
         requests = [Request(task.prompt.token_ids, *pair) for pair in zip(samplings, seeds, strict=True)]
-        generations = await asyncio.gather(*map(self.engine.generate, requests))
+        generations = await asyncio.gather(*map(self._engine.generate, requests))
 
-        episodes = [self._episode(task.prompt, generation) for generation in generations]
-        answers = [
-            Answer(episode.text, generation.finish_reason, len(generation.token_ids))
-            for episode, generation in zip(episodes, generations, strict=True)
-        ]
+        texts = self._tokenizer.batch_decode([g.token_ids for g in generations], skip_special_tokens=True)
+        answers = [Answer(text, g.finish_reason, len(g.token_ids)) for text, g in zip(texts, generations, strict=True)]
         started = time.perf_counter()
         rewards = await self._rewards.score(task.prompt, answers)
-        limit, overlong = self._config.data.max_response_length, self._config.reward_model.overlong_buffer
         outcomes = [
-            Outcome(reward, length_penalty(answer.num_tokens, limit, overlong), answer.finish_reason, answer.num_tokens)
-            for reward, answer in zip(rewards, answers, strict=True)
+            self._outcome(generation, reward, text if task.wants_text else None)
+            for generation, reward, text in zip(generations, rewards, texts, strict=True)
         ]
         has_greedy = not task.is_validation and len(outcomes) > self._config.rollout.n
         greedy = outcomes.pop() if has_greedy else None
-        payload = HeldEpisodes(tuple(episodes[: len(outcomes)]))
+        trained = [] if task.is_validation else generations[: len(outcomes)]
+        payload = self._hold(tuple(_episode(task.prompt, generation) for generation in trained))
         return Group(task.id, task.prompt, tuple(outcomes), payload, greedy, time.perf_counter() - started)
 
-    def _episode(self, prompt: Prompt, generation: Generation) -> Episode:
-        sequence = TokenSequence(
-            prefix=prompt.token_ids,
-            token_ids=np.array(generation.token_ids, np.int64),
-            sampled=np.ones(len(generation.token_ids), np.bool_),
-            rollout_logprobs=np.array(generation.logprobs, np.float32),
-            versions=np.array(generation.versions, np.int32),
-        )
-        text = self._tokenizer.decode(generation.token_ids, skip_special_tokens=True)
-        assert isinstance(text, str)
-        return Episode((sequence,), text)
+    def _outcome(self, generation: Generation, reward: Reward, text: str | None) -> Outcome:
+        length, config, versions = len(generation.token_ids), self._config, generation.versions
+        penalty = length_penalty(length, config.data.max_response_length, config.reward_model.overlong_buffer)
+        return Outcome(reward, penalty, generation.finish_reason, length, versions[0], versions[-1], text)
+
+
+def _episode(prompt: Prompt, generation: Generation) -> Episode:
+    sequence = TokenSequence(
+        prefix=prompt.token_ids,
+        token_ids=np.array(generation.token_ids, np.int64),
+        sampled=np.ones(len(generation.token_ids), np.bool_),
+        rollout_logprobs=np.array(generation.logprobs, np.float32),
+        versions=np.array(generation.versions, np.int32),
+    )
+    return Episode((sequence,))

@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and verl's line a step in a log."""
 
+import shutil
 import sys
 from collections.abc import Mapping
 
@@ -16,9 +17,13 @@ class Console:
         self._is_on, self._num_samples = "console" in config.logger, config.log_val_generations
         self._bar = None
         if self._is_on and sys.stdout.isatty():
-            self._bar = tqdm(total=last_step, initial=first_step, unit="step", file=sys.stdout, dynamic_ncols=True)
+            # tqdm would draw nothing on a terminal that reports no size, as some containers' do.
+            columns, rows = shutil.get_terminal_size()
+            self._bar = tqdm(
+                total=last_step, initial=first_step, unit="step", file=sys.stdout, ncols=columns, nrows=rows
+            )
         self._validations: dict[int, dict[str, float]] = {}
-        self._samples: list[list[tuple[Group, str]]] = []
+        self._samples: list[list[Group]] = []
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         core = {name: value for name, value in metrics.items() if name.startswith("val-core/")}
@@ -31,12 +36,12 @@ class Console:
         if is_new_validation:
             self._write(f"step {step}: " + ", ".join(f"{_plain(name)} {value:.3f}" for name, value in core.items()))
         shown = {label: f"{metrics[name]:.3g}" for name, label in BAR_FIELDS.items() if name in metrics}
-        self._bar.set_postfix(shown, refresh=False)
-        self._bar.update(step - self._bar.n)
+        if shown:
+            self._bar.set_postfix(shown, refresh=False)
+            self._bar.update(step - self._bar.n)
 
-    async def remember_samples(self, groups: list[Group]) -> None:
-        samples = [(group, (await group.payload.fetch())[0].text) for group in groups[: self._num_samples]]
-        self._samples = [*self._samples[:1], samples]
+    def remember_samples(self, groups: list[Group]) -> None:
+        self._samples = [*self._samples[:1], groups[: self._num_samples]]
 
     def close(self) -> None:
         if self._bar is not None:
@@ -46,9 +51,9 @@ class Console:
         """Samples and scores of this process's first and last validation."""
         labels = ["before", "after"][-len(self._samples) :]
         for versions in zip(*self._samples, strict=True):
-            self._write(f"\nprompt  {versions[0][0].prompt.text!r}\ntruth   {versions[0][0].prompt.truth!r}")
-            for label, (group, text) in zip(labels, versions, strict=True):
-                self._write(f"{label:<7} {text!r} (reward {group.outcomes[0].shaped_score})")
+            self._write(f"\nprompt  {versions[0].prompt.text!r}\ntruth   {versions[0].prompt.truth!r}")
+            for label, group in zip(labels, versions, strict=True):
+                self._write(f"{label:<7} {group.outcomes[0].text!r} (reward {group.outcomes[0].shaped_score})")
         if self._validations:
             first, last = min(self._validations), max(self._validations)
             self._write("")

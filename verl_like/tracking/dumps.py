@@ -6,17 +6,17 @@ from pathlib import Path
 from verl_like.records import Group
 
 
-async def dump_groups(folder: str | None, step: int, groups: list[Group]) -> None:
+def dump_groups(folder: str | None, step: int, groups: list[Group]) -> None:
     if folder is None:
         return
     path = Path(folder).expanduser() / f"{step}.jsonl"
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", errors="backslashreplace") as stream:
         for group in groups:
-            for episode, outcome in zip(await group.payload.fetch(), group.outcomes, strict=True):
+            for outcome in group.outcomes:
                 row = {
                     "input": group.prompt.text,
-                    "output": episode.text,
+                    "output": outcome.text,
                     "gts": group.prompt.truth,
                     "score": outcome.shaped_score,
                     "step": step,
@@ -25,6 +25,7 @@ async def dump_groups(folder: str | None, step: int, groups: list[Group]) -> Non
                     "data_source": group.prompt.data_source,
                     "finish_reason": outcome.finish_reason,
                     "num_tokens": outcome.num_tokens,
+                    "versions": [outcome.oldest_version, outcome.newest_version],
                     "length_penalty": outcome.length_penalty,
                     "reward_error": outcome.reward.error,
                 }

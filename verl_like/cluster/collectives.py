@@ -1,0 +1,55 @@
+"""Process groups that listen on one address, and on no other."""
+
+import datetime
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    host: str
+    port: int
+    size: int
+
+
+def use_interface_of(address: str) -> None:
+    """Left alone, Gloo takes the host name's address, often a loopback one that other machines cannot reach."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            if address.startswith("127."):
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def host_store(address: str, size: int, timeout_s: float) -> tuple[dist.Store, Rendezvous]:
+    # The store's own socket would listen on every interface.
+    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port, timeout = listener.getsockname()[1], datetime.timedelta(seconds=timeout_s)
+    store = dist.TCPStore(
+        address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return store, Rendezvous(address, port, size)
+
+
+def join_store(rendezvous: Rendezvous, timeout_s: float) -> dist.Store:
+    return dist.TCPStore(
+        rendezvous.host, rendezvous.port, rendezvous.size, False, datetime.timedelta(seconds=timeout_s)
+    )
+
+
+def init_default_group(store: dist.Store, rank: int, size: int, device_type: str, timeout_s: float) -> None:
+    backend = "gloo" if device_type == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=timeout_s)
+    )
+
+
+def separate_group(store: dist.Store, rank: int, size: int, device_type: str, timeout_s: float) -> Any:
+    """One that has nothing to do with the default group, so that it can be made again with other members."""
+    backend: Any = dist.ProcessGroupGloo if device_type == "cpu" else dist.ProcessGroupNCCL
+    return backend(store, rank, size, datetime.timedelta(seconds=timeout_s))

@@ -1,0 +1,59 @@
+"""Chooses where the workers run."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from verl_like.cluster.hardware import count_accelerators, find_device
+from verl_like.cluster.local import LocalWorkers
+from verl_like.config.planner import Layout
+from verl_like.config.schema import Config
+from verl_like.controller.workers import Executor, Workers
+from verl_like.errors import ConfigError
+from verl_like.job import Job
+from verl_like.rewards.pool import RewardPool
+
+JOB_OUTPUTS = "~/verl_like_runs"
+
+
+class LocalExecutor:
+    def __init__(self, layout: Layout, rewards: RewardPool) -> None:
+        self.layout, self._rewards = layout, rewards
+
+    @contextlib.asynccontextmanager
+    async def workers(self, job: Job) -> AsyncIterator[Workers]:
+        yield LocalWorkers(job, self._rewards)
+
+
+@contextlib.contextmanager
+def open_executor(config: Config, rewards: RewardPool, reward: Callable[..., Any] | None) -> Iterator[Executor]:
+    trainer, num_engines = config.trainer, (config.rollout.nnodes or 1) * (config.rollout.n_gpus_per_node or 0)
+    found = 1 if trainer.executor == "local" else count_accelerators(config.hardware)
+    per_node = trainer.n_gpus_per_node or max(found - (num_engines if trainer.nnodes == 1 else 0), 1)
+    offloads = config.actor.fsdp_config.param_offload or config.actor.fsdp_config.optimizer_offload
+    needs_ray = trainer.nnodes * per_node + num_engines > 1 or offloads or "RAY_ADDRESS" in os.environ
+    if config.dry_run or trainer.executor == "local" or (trainer.executor == "auto" and not needs_ray):
+        device = find_device(config.hardware, per_node + num_engines)
+        yield LocalExecutor(Layout(device, trainer.nnodes, per_node, num_engines), rewards)
+        return
+    if importlib.util.find_spec("ray") is None:
+        raise ConfigError(
+            "This layout needs Ray. Run `pip install '.[ray]'` in the checkout, or set trainer.executor=local."
+        )
+    from verl_like.cluster.ray.executor import open_ray_executor
+
+    with open_ray_executor(config, per_node, reward) as executor:
+        yield executor
+
+
+def with_lasting_outputs(config: Config) -> Config:
+    """A Ray job runs in a copy of its working folder, which is deleted, and is a new one after any edit."""
+    if "working_dir_files" not in Path.cwd().parts:
+        return config
+    keys = ("default_local_dir", "default_hdfs_dir", "rollout_data_dir", "validation_data_dir", "resume_from_path")
+    paths = {key: path for key in keys if (path := getattr(config.trainer, key)) and "://" not in path}
+    moved = {key: str(Path(JOB_OUTPUTS).expanduser() / Path(path).expanduser()) for key, path in paths.items()}
+    return config.model_copy(update={"trainer": config.trainer.model_copy(update=moved)})

@@ -1,0 +1,59 @@
+"""What runs on one device: a learner, an engine, or both in turn."""
+
+import asyncio
+from collections.abc import Sequence
+
+import torch
+
+from verl_like.cluster.hardware import memory_metrics, prepare
+from verl_like.config.planner import Device, MemoryPlan
+from verl_like.config.schema import Config
+from verl_like.learner.learner import Learner
+from verl_like.learner.state_files import write_state
+from verl_like.learner.worker import TrainingWorker
+from verl_like.models.files import ModelFiles
+from verl_like.models.loading import load_for_generation
+from verl_like.rollout.engines.torch.engine import TorchEngine
+from verl_like.storage import Folder
+
+
+class Host:
+    def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, device: Device, rank: int | None) -> None:
+        """Without a rank, it does not train."""
+        self._config, self._files, self._plan, self._rank = config, files, plan, rank
+        self.device, self.dtype = prepare(device), getattr(torch, plan.dtype)
+        if rank is not None:
+            self.learner = Learner(config, files, plan, self.device)
+            self.trainer = TrainingWorker(self.learner, config)
+
+    def add_engine(self) -> TorchEngine:
+        if self._rank is not None and self._plan.sharding is None:
+            model = self.learner.model
+        else:
+            model = load_for_generation(self._config, self._files, self.dtype, self.device)
+        self.engine = TorchEngine(model, self._plan.max_num_seqs, self._plan.token_budget)
+        return self.engine
+
+    async def refresh_engine(self, version: int) -> None:
+        await self.engine.load_weights(self.learner.weights(), version)
+        await self.engine.wake()
+
+    async def start_save(self, folder: Folder, in_background: bool) -> None:
+        assert self._rank is not None
+        state = self.learner.state(copied=in_background)
+        self._save = asyncio.get_running_loop().run_in_executor(None, write_state, folder, self._rank, state)
+        if not in_background:
+            await self._save
+
+    async def finish_save(self) -> dict[str, str]:
+        return await self._save
+
+    async def load(self, folder: Folder, files: Sequence[str]) -> None:
+        self.learner.load(folder, files)
+
+    async def export(self, folder: Folder) -> None:
+        with folder.staging() as local:
+            self.learner.export(local if self._rank == 0 else None)
+
+    async def memory_metrics(self) -> dict[str, float]:
+        return memory_metrics(self.device)

@@ -1,0 +1,146 @@
+"""The actor that hosts one device's learner or engine, or both."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import transformers
+
+from verl_like.cluster import collectives
+from verl_like.cluster.collectives import Rendezvous
+from verl_like.cluster.hardware import share_cores
+from verl_like.cluster.host import Host
+from verl_like.cluster.ray.files import FolderTicket
+from verl_like.config.planner import Device, MemoryPlan
+from verl_like.config.schema import Config
+from verl_like.errors import ConfigError
+from verl_like.models.files import read_model_files
+from verl_like.records import Episode, Group
+from verl_like.rewards.pool import RewardPool
+from verl_like.rollout.episodes import GroupTask, RolloutWorker
+from verl_like.weights.broadcast import Broadcast
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    plan: MemoryPlan
+    device: Device
+    model_identity: str
+    reward: Callable[..., Any] | None
+    working_folder: str
+
+
+@dataclass(frozen=True)
+class StoredEpisodes:
+    """A payload in the object store of the engine's machine."""
+
+    reference: Any
+
+    async def fetch(self) -> tuple[Episode, ...] | None:
+        try:
+            return await self.reference
+        except ray.exceptions.ObjectLostError:
+            return None
+
+
+class DeviceActor:
+    """Compute runs in the actor's event loop, so a call that does not await has the device to itself."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._timeout_s = setup, setup.config.trainer.stall_timeout_s
+        self._address = ray.util.get_node_ip_address()
+        self._groups: dict[int, asyncio.Task[Group]] = {}
+        self._channel: Broadcast | None = None
+        collectives.use_interface_of(self._address)
+        transformers.logging.disable_progress_bar()
+        # Ray warns of blocking calls in an async actor, and blocking is what this one is for.
+        logging.getLogger("ray._private.worker").setLevel(logging.ERROR)
+        with contextlib.suppress(OSError):  # relative paths mean the same here, where the folder is shared
+            os.chdir(setup.working_folder)
+
+    async def host_rendezvous(self, size: int) -> Rendezvous:
+        self._store, rendezvous = collectives.host_store(self._address, size, self._timeout_s)
+        return rendezvous
+
+    async def start(self, rank: int | None, learners: Rendezvous | None, generates: bool, workers_here: int) -> None:
+        setup, config = self._setup, self._setup.config
+        share_cores(workers_here)
+        if generates:
+            rewards = RewardPool(config.custom_reward_function, config.reward_model, setup.reward).__enter__()
+        files = read_model_files(config.model)
+        if files.identity != setup.model_identity:
+            raise ConfigError(f"model.path={config.model.path} has other weights here than on the first machine.")
+        if learners is not None and rank is not None:
+            store = self._store if rank == 0 else collectives.join_store(learners, self._timeout_s)
+            collectives.init_default_group(store, rank, learners.size, setup.device.type, self._timeout_s)
+        self._host = Host(config, files, setup.plan, setup.device, rank)
+        if generates:
+            rewards.check([])
+            engine = self._host.add_engine()
+            self._rollout = RolloutWorker(
+                engine, rewards, files.tokenizer, files.stop_token_ids, config, _store_episodes
+            )
+
+    async def train(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self._host.trainer, method)(*arguments)
+
+    async def start_groups(self, tasks: dict[int, GroupTask]) -> None:
+        self._groups.update({key: asyncio.create_task(self._rollout.run_group(task)) for key, task in tasks.items()})
+
+    async def finish_group(self, key: int) -> Group:
+        return await self._groups.pop(key)
+
+    async def sleep(self) -> None:
+        await self._host.engine.sleep()
+
+    async def refresh_engine(self, version: int) -> None:
+        await self._host.refresh_engine(version)
+
+    async def join_channel(self, rendezvous: Rendezvous, rank: int) -> None:
+        store = self._store if rank == 0 else collectives.join_store(rendezvous, self._timeout_s)
+        group = collectives.separate_group(store, rank, rendezvous.size, self._setup.device.type, self._timeout_s)
+        self._channel = Broadcast(group, self._host.dtype, self._host.device)
+
+    async def send_weights(self) -> bool:
+        """Every learner gathers, and the first sends. False if an engine could not be reached."""
+        weights, is_sent = self._host.learner.weights(), True
+        try:
+            if self._channel is not None:
+                self._channel.send(weights)
+        except RuntimeError:
+            self._channel, is_sent = None, False  # closing it releases the engines that still wait
+        collections.deque(weights, maxlen=0)
+        return is_sent
+
+    async def receive_weights(self, version: int) -> None:
+        channel, self._channel = self._channel, None
+        assert channel is not None
+        await self._host.engine.load_weights(channel.receive(), version)
+        await self._host.engine.wake()
+        self._channel = channel
+
+    async def start_save(self, folder: FolderTicket, in_background: bool) -> None:
+        await self._host.start_save(folder.open(), in_background)
+
+    async def finish_save(self) -> dict[str, str]:
+        return await self._host.finish_save()
+
+    async def load(self, folder: FolderTicket, files: Sequence[str]) -> None:
+        await self._host.load(folder.open(), files)
+
+    async def export(self, folder: FolderTicket) -> None:
+        await self._host.export(folder.open())
+
+    async def memory_metrics(self) -> dict[str, float]:
+        return await self._host.memory_metrics()
+
+
+def _store_episodes(episodes: tuple[Episode, ...]) -> StoredEpisodes:
+    return StoredEpisodes(ray.put(episodes))

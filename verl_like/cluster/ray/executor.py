@@ -1,0 +1,121 @@
+"""Connects, reserves devices, and starts sets of workers on them."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from verl_like.cluster.hardware import count_accelerators, find_device
+from verl_like.cluster.ray import placement
+from verl_like.cluster.ray.actor import Setup
+from verl_like.cluster.ray.connection import connect, is_private
+from verl_like.cluster.ray.placement import Demand, Slot
+from verl_like.cluster.ray.workers import RayWorkers
+from verl_like.config.planner import Device, Layout
+from verl_like.config.schema import Config
+from verl_like.controller.workers import Workers
+from verl_like.errors import ConfigError, RunError, WorkerFailure
+from verl_like.job import Job
+
+# An actor's code runs outside the main thread, where glibc would keep handing its memory back to the kernel.
+WORKER_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+
+
+class RayExecutor:
+    def __init__(
+        self,
+        config: Config,
+        local_per_node: int,
+        reward: Callable[..., Any] | None,
+        environment: dict[str, str],
+        private: bool,
+    ) -> None:
+        self._config, self._reward, self._is_private = config, reward, private
+        self._environment = {
+            name: os.environ.get(name, value) for name, value in WORKER_ENVIRONMENT.items()
+        } | environment
+        trainer, rollout = config.trainer, config.rollout
+        gpus = [count for count in placement.devices_by_node("GPU") if count]
+        resource = "CPU" if config.hardware == "cpu" or (config.hardware == "auto" and not gpus) else "GPU"
+        engines = Demand(resource, rollout.nnodes or 1, rollout.n_gpus_per_node or 0)
+        per_node = trainer.n_gpus_per_node or (local_per_node if private else 1)
+        if trainer.n_gpus_per_node is None and resource == "GPU" and gpus and not private:
+            shares_machines = len(gpus) < trainer.nnodes + engines.nnodes
+            per_node = max(min(gpus) - shares_machines * engines.per_node, 1)
+        self._demands = [Demand(resource, trainer.nnodes, per_node), *([engines] if engines.per_node else [])]
+        self._slots: list[list[Slot]] = []
+        self._reserve()
+        self.layout = Layout(
+            self._survey(per_node + engines.per_node), trainer.nnodes, per_node, engines.nnodes * engines.per_node
+        )
+        self._has_started = False
+
+    @contextlib.asynccontextmanager
+    async def workers(self, job: Job) -> AsyncIterator[Workers]:
+        if self._has_started:  # a machine may be gone
+            self.release()
+            self._reserve()
+        setup = Setup(job.config, job.memory, job.layout.device, job.files.identity, self._reward, str(Path.cwd()))
+        workers = RayWorkers(setup, self._slots[0], self._slots[1] if self._slots[1:] else [], self._environment)
+        try:
+            try:
+                await workers.start()
+            except WorkerFailure as failure:
+                if self._has_started:
+                    raise
+                raise RunError(str(failure)) from failure  # it has never worked, so trying again would not help
+            self._has_started = True
+            yield workers
+        finally:
+            workers.kill()
+
+    def release(self) -> None:
+        slots, self._slots = self._slots, []
+        placement.release(slots)
+
+    def _reserve(self) -> None:
+        self._slots = placement.reserve(self._demands, self._is_private, self._config.trainer.scale_up_timeout_s)
+
+    def _survey(self, workers_on_machine: int) -> Device:
+        """The controller's machine may have none of the devices."""
+        slot = self._slots[0][0]
+        hardware = "cpu" if slot.resource == "CPU" else self._config.hardware
+        if self._is_private or (hardware == "cpu" and slot.node == ray.get_runtime_context().get_node_id()):
+            return find_device(hardware, workers_on_machine)
+        task: Any = ray.remote(max_calls=1)(find_device).options(
+            **slot.options(), runtime_env={"env_vars": self._environment}
+        )
+        try:
+            return ray.get(task.remote(hardware, workers_on_machine), timeout=self._config.trainer.stall_timeout_s)
+        except ray.exceptions.RayError as error:
+            raise RunError(
+                f"Cannot run on the first training machine: {str(error).strip().splitlines()[-1]}"
+            ) from error
+
+
+@contextlib.contextmanager
+def open_ray_executor(config: Config, local_per_node: int, reward: Callable[..., Any] | None) -> Iterator[RayExecutor]:
+    """`local_per_node` is the number of learners if this machine is all there is."""
+    private, num_workers = is_private(), local_per_node + (config.rollout.n_gpus_per_node or 0)
+    if private:
+        _check_fits_one_machine(config, num_workers)
+    with connect(num_workers) as environment:
+        executor = RayExecutor(config, local_per_node, reward, environment, private)
+        try:
+            yield executor
+        finally:
+            executor.release()
+
+
+def _check_fits_one_machine(config: Config, num_workers: int) -> None:
+    if (nnodes := max(config.trainer.nnodes, config.rollout.nnodes or 1)) > 1:
+        raise ConfigError(
+            f"The run needs {nnodes} machines, and there is no cluster to join. Set RAY_ADDRESS, or submit a job."
+        )
+    if find_device(config.hardware).type != "cpu" and num_workers > (found := count_accelerators(config.hardware)):
+        raise ConfigError(
+            f"The run needs {num_workers} GPUs, and this machine has {found}. Lower trainer.n_gpus_per_node."
+        )

@@ -1,0 +1,193 @@
+"""The controller's side of the actors."""
+
+import asyncio
+import logging
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import ray
+
+from verl_like.cluster.ray.actor import DeviceActor, Setup
+from verl_like.cluster.ray.calls import Worker, gather
+from verl_like.cluster.ray.files import FolderTicket
+from verl_like.cluster.ray.placement import Slot
+from verl_like.cluster.ray.router import Router
+from verl_like.errors import WorkerFailure
+from verl_like.learner.worker import TrainingWorker
+from verl_like.records import Group
+from verl_like.rollout.episodes import GroupTask
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class _Replica:
+    """Stands for a `TrainingWorker`. The ranks that split a sequence get the same calls, and give the same answers."""
+
+    def __init__(self, ranks: list[Worker]) -> None:
+        self._ranks = ranks
+
+    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
+        async def call(*arguments: Any) -> Any:
+            results = await gather(*(rank.call("train", method, *arguments) for rank in self._ranks))
+            # Only in fetching can they differ: a payload may be lost between two ranks' reads.
+            return [lost for result in results for lost in result] if method == "receive" else results[0]
+
+        return call
+
+
+class RayWorkers:
+    def __init__(self, setup: Setup, learner_slots: list[Slot], engine_slots: list[Slot], environment: dict[str, str]):
+        self._setup, self._environment, self._settings = setup, environment, setup.config.trainer
+        self._nodes = {slot: slot.node for slot in {*learner_slots, *engine_slots}}
+        self._workers_on = Counter(self._nodes[slot] for slot in learner_slots + engine_slots)
+        self._learner_slots, self._engine_slots = learner_slots, engine_slots
+        self._learners = [self._create(f"Learner {rank}", slot) for rank, slot in enumerate(learner_slots)]
+        self._engines = [self._create(f"Engine {index}", slot) for index, slot in enumerate(engine_slots)]
+        split = setup.plan.sequence_parallel_size
+        self._replicas = [_Replica(self._learners[at : at + split]) for at in range(0, len(learner_slots), split)]
+        self.num_replicas = len(self._replicas)
+        # Half as many again as an engine decodes, to cover the groups that are being scored or have few rows left.
+        self._router = Router(
+            math.ceil(1.5 * setup.plan.max_num_seqs / setup.config.rollout.n), self._on_engine_failure
+        )
+
+        # Ray may reorder calls to an async actor, and ranks must make their collective calls in one order.
+        self._learners_lock = asyncio.Lock()
+        self._startups: dict[Worker, asyncio.Task[None]] = {}
+        self._replacements: Counter[int] = Counter()
+        self._has_channel = False
+        self._version: int | None = None  # while the learners hold the very weights that were published
+
+    async def start(self) -> None:
+        first, size = self._learners[0], len(self._learners)
+        rendezvous = await first.call("host_rendezvous", size) if self._setup.plan.sharding else None
+        learners = (
+            learner.call("start", rank, rendezvous, not self._engines, self._workers_on[self._nodes[slot]])
+            for rank, (learner, slot) in enumerate(zip(self._learners, self._learner_slots, strict=True))
+        )
+        await gather(*learners, *map(self._start_engine, range(len(self._engines))))
+
+    def kill(self) -> None:
+        for startup in self._startups.values():
+            startup.cancel()
+        for worker in self._learners + self._engines:
+            worker.kill()
+
+    async def on_learners(self, call: Callable[[TrainingWorker, int], Awaitable[T]]) -> list[T]:
+        async with self._learners_lock:
+            return await gather(*(call(cast(TrainingWorker, r), index) for index, r in enumerate(self._replicas)))
+
+    async def run_group(self, task: GroupTask) -> Group:
+        return await self._router.run_group(task)
+
+    async def begin_training(self) -> None:
+        self._version = None
+        if not self._engines:
+            await self._each_learner("sleep")
+
+    async def publish_weights(self, version: int) -> None:
+        async with self._learners_lock:
+            await self._publish(version)
+            self._version = version
+
+    async def start_save(self, folder: str, in_background: bool) -> None:
+        await self._each_learner("start_save", self._ticket(folder), in_background)
+
+    async def finish_save(self) -> dict[str, str]:
+        parts = await gather(*(learner.call("finish_save") for learner in self._learners))
+        return {name: digest for part in parts for name, digest in part.items()}
+
+    async def load(self, folder: str, files: Sequence[str]) -> None:
+        await self._each_learner("load", self._ticket(folder), files)
+
+    async def export(self, folder: str) -> None:
+        await self._each_learner("export", self._ticket(folder))
+
+    async def memory_metrics(self) -> dict[str, float]:
+        parts = await self._each_learner("memory_metrics")
+        return {name: max(part[name] for part in parts) for name in parts[0]}
+
+    def _create(self, name: str, slot: Slot) -> Worker:
+        # Each open group is a call, and they must not keep a weight update out.
+        options = slot.options() | {"runtime_env": {"env_vars": self._environment}, "max_concurrency": 100_000}
+        return Worker(
+            name, ray.remote(DeviceActor).options(**options).remote(self._setup), self._settings.stall_timeout_s
+        )
+
+    def _ticket(self, folder: str) -> FolderTicket:
+        return FolderTicket.of(folder, self._settings.stall_timeout_s)
+
+    async def _each_learner(self, method: str, *arguments: Any) -> list[Any]:
+        async with self._learners_lock:
+            return await gather(*(learner.call(method, *arguments) for learner in self._learners))
+
+    async def _start_engine(self, index: int) -> None:
+        await self._engines[index].call(
+            "start", None, None, True, self._workers_on[self._nodes[self._engine_slots[index]]]
+        )
+
+    async def _publish(self, version: int) -> None:
+        if not self._engines:
+            await gather(*(learner.call("refresh_engine", version) for learner in self._learners))
+        while self._engines and not await self._broadcast(version):
+            pass
+        for engine in self._engines or self._learners:
+            self._router.add(engine)
+
+    async def _broadcast(self, version: int) -> bool:
+        """False if an engine failed and has been replaced, so that it must be tried again."""
+        while self._startups:
+            await self._startups.popitem()[1]
+        engines = list(self._engines)
+        # A dead engine would leave the others waiting for it to join.
+        if not await self._on_engines(engines, [engine.call("memory_metrics") for engine in engines]):
+            return False
+        if not self._has_channel:
+            members = [self._learners[0], *engines]
+            rendezvous = await members[0].call("host_rendezvous", len(members))
+            await gather(*(member.call("join_channel", rendezvous, rank) for rank, member in enumerate(members)))
+            self._has_channel = True
+        sending = gather(*(learner.call("send_weights") for learner in self._learners))
+        sent, received = await gather(
+            sending, self._on_engines(engines, [e.call("receive_weights", version) for e in engines])
+        )
+        self._has_channel &= all(sent)
+        return all(sent) and received and engines == self._engines
+
+    async def _on_engines(self, engines: list[Worker], calls: list[Awaitable[Any]]) -> bool:
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        for engine, result in zip(engines, results, strict=True):
+            if isinstance(result, WorkerFailure):
+                self._replace(engine, result)
+            elif isinstance(result, BaseException):
+                raise result
+        return engines == self._engines
+
+    def _replace(self, engine: Worker, failure: WorkerFailure) -> None:
+        """The new one gets work after the next weight update."""
+        if engine not in self._engines:
+            return  # another of its groups has already told us
+        index = self._engines.index(engine)
+        self._replacements[index] += 1
+        if self._replacements[index] > self._settings.max_restarts:
+            raise failure
+        logger.warning("%s Replacing it, and redoing its groups.", failure)
+        engine.kill()
+        self._router.remove(engine)
+        self._engines[index], self._has_channel = self._create(engine.name, self._engine_slots[index]), False
+        self._startups[engine] = asyncio.create_task(self._start_engine(index))
+
+    async def _on_engine_failure(self, engine: Worker, failure: WorkerFailure) -> None:
+        if not self._engines:
+            raise failure  # it was a learner too
+        self._replace(engine, failure)
+        async with self._learners_lock:
+            if self._router.loads:
+                return
+            # With no engine left there will be no next update. In mid-step, the published weights are gone.
+            if self._version is None:
+                raise failure
+            await self._publish(self._version)

@@ -1,0 +1,119 @@
+"""What happens between two steps: validation, the log and checkpoints."""
+
+import asyncio
+import contextlib
+
+from verl_like.controller.checkpoints import TrainerState
+from verl_like.controller.metrics import Metrics, Stopwatch
+from verl_like.controller.run_folder import RunFolder
+from verl_like.controller.saver import Saver
+from verl_like.controller.signals import StopRequest
+from verl_like.controller.tasks import cancel_all
+from verl_like.controller.validation import core_score, generate_validation, validation_metrics
+from verl_like.controller.workers import Workers
+from verl_like.errors import RunError
+from verl_like.job import Job
+from verl_like.tracking.console import Console
+from verl_like.tracking.dumps import dump_groups
+
+
+class Recorder:
+    def __init__(
+        self, job: Job, workers: Workers, step: int, folder: RunFolder, console: Console, stop: StopRequest
+    ) -> None:
+        self._job, self._workers, self._folder, self._console, self._stop = job, workers, folder, console, stop
+        self._settings = job.config.trainer
+        self._saver = Saver(workers, folder.checkpoints, self._settings, step)
+        self._validation: asyncio.Task[Metrics] | None = None  # only async training leaves one running
+        self._validated_step = (
+            step if folder.last_metrics.get("step") == step and core_score(folder.last_metrics) is not None else None
+        )
+
+    @property
+    def is_validating(self) -> bool:
+        return self._validation is not None and not self._validation.done()
+
+    def is_validation_due(self, step: int, is_last: bool) -> bool:
+        if self._job.validation is None or step == self._validated_step:
+            return False
+        period = self._settings.test_freq
+        return self._settings.val_before_train if step == 0 else is_last or bool(period and step % period == 0)
+
+    async def finish_validation(self) -> None:
+        """After this, the engines may get other weights."""
+        if (validation := self._validation) is not None:
+            await self._stop.unless_stopped(_result(validation))
+            self._validation = None
+
+    async def close_step(self, state: TrainerState, metrics: Metrics, is_last: bool) -> None:
+        """Does what is due and not yet done, so it may be called again for one step."""
+        await self._saver.check()
+        if not self.is_validating:
+            await self.finish_validation()
+        score = asyncio.get_running_loop().create_future()
+        try:
+            if not self.is_validation_due(state.step, is_last):
+                score.set_result(None)
+            elif self._job.config.async_training.enable and not is_last:
+                self._validation = asyncio.create_task(self._validate_and_log(state.step))
+                self._validation.add_done_callback(
+                    lambda task: score.set_result(
+                        None if task.cancelled() or task.exception() else core_score(task.result())
+                    )
+                )
+            else:
+                metrics = metrics | (await self._stop.unless_stopped(self._validate(state.step)) or {})
+                score.set_result(core_score(metrics))
+        except RunError:
+            self._log(state.step, metrics)
+            raise
+        await self._save_and_log(state, metrics, score, is_last)
+
+    async def save_now(self, state: TrainerState) -> None:
+        await self._cancel_validation()
+        await self._save_and_log(state, {}, asyncio.ensure_future(asyncio.sleep(0)), is_urgent=True)
+
+    async def close(self) -> None:
+        """On the way out, for whatever reason. A save that is under way may be the last good one."""
+        await self._cancel_validation()
+        with contextlib.suppress(RunError):
+            await self._saver.finish()
+
+    async def _save_and_log(
+        self, state: TrainerState, metrics: Metrics, score: asyncio.Future[float | None], is_urgent: bool
+    ) -> None:
+        """Logs between the start of a checkpoint and its commit, so that no checkpoint is ahead of the log."""
+        timed, saves = Stopwatch(), self._saver.is_due(state.step, is_urgent)
+        if saves:
+            with timed("save_checkpoint"):
+                await self._saver.begin(state.step, in_background=not is_urgent)
+        self._log(state.step, metrics | timed.metrics)
+        if saves:
+            self._saver.commit_when_written(state, score)
+        if is_urgent:
+            await self._saver.finish()
+
+    async def _validate(self, step: int) -> Metrics:
+        assert self._job.validation is not None
+        timed, self._validated_step = Stopwatch(), step
+        with timed("testing"):
+            groups = await generate_validation(self._job.validation, self._workers, self._job.config)
+        dump_groups(self._settings.validation_data_dir, step, groups)
+        self._console.remember_samples(groups)
+        return validation_metrics(groups) | timed.metrics
+
+    async def _validate_and_log(self, step: int) -> Metrics:
+        self._log(step, metrics := await self._validate(step))
+        return metrics
+
+    async def _cancel_validation(self) -> None:
+        await cancel_all([self._validation] if self._validation else [])
+
+    def _log(self, step: int, metrics: Metrics) -> None:
+        if metrics:
+            self._folder.record(step, metrics)
+            self._console.log(step, metrics)
+
+
+async def _result(task: asyncio.Task[Metrics]) -> Metrics:
+    return await task

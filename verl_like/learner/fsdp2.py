@@ -1,0 +1,165 @@
+"""A policy sharded over the default process group with FSDP2."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import Shard as ShardPlacement
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from verl_like.config.planner import MemoryPlan
+from verl_like.config.schema import Config
+from verl_like.errors import ConfigError
+from verl_like.learner.policy import ScoredStates, Shard
+from verl_like.learner.ulysses import split_forward
+from verl_like.models.files import ModelFiles
+from verl_like.models.language_model import LanguageModel
+from verl_like.models.loading import add_adapter, build_without_weights, load_weights
+from verl_like.records import Pack
+
+
+class Meshes:
+    """Sequence-parallel ranks are neighbours, and are sharded over like any others: their gradients just add up."""
+
+    def __init__(self, plan: MemoryPlan, device: torch.device) -> None:
+        assert plan.sharding is not None
+        self.device, size, split = device, plan.sharding.fsdp_size, plan.sequence_parallel_size
+        hybrid = init_device_mesh(device.type, (dist.get_world_size() // size, size), mesh_dim_names=("copy", "shard"))
+        self.shard = hybrid["shard"]
+        self.weights = hybrid if hybrid.size(0) > 1 else self.shard
+        self.is_first_copy = hybrid.get_local_rank("copy") == 0
+        self.sequence = dist.new_subgroups(split)[0] if split > 1 else None
+
+
+class _Root(nn.Module):
+    """Backbone and head are called apart, and FSDP needs one outermost call. It holds the embedding and the head."""
+
+    def __init__(self, module: PreTrainedModel, device: torch.device) -> None:
+        super().__init__()
+        self.module, self.device = module, device
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+class ShardedPolicy:
+    def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, meshes: Meshes, *, trains: bool) -> None:
+        settings, dtype, self._meshes = config.model, getattr(torch, plan.dtype), meshes
+        stored_dtype = torch.float32 if trains and not settings.uses_lora else dtype
+        module, rows = _load_own_rows(config, files, stored_dtype, meshes.shard)
+        module.requires_grad_(trains)
+        self.adapted = add_adapter(module, settings, config.trainer.seed) if settings.uses_lora else None
+        self._root: Any = _shard(_Root(module, meshes.device), plan, meshes)
+        while rows:
+            owner, name, own_rows = rows.pop()
+            getattr(owner, name).to_local().detach().copy_(own_rows)
+
+        self.model = LanguageModel(module, dtype, config.data.max_length, self._root)
+        self.end_pass()
+        if meshes.sequence is not None and not self.model.shares_prompts:
+            raise ConfigError(
+                f"{type(module).__name__} cannot split sequences. Set actor.ulysses_sequence_parallel_size=1."
+            )
+        self._parameters: dict[str, Any] = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.masters = {name: self._master(parameter) for name, parameter in self._parameters.items()}
+
+    def forward(self, pack: Pack) -> ScoredStates:
+        if self._meshes.sequence is not None:
+            return split_forward(self.model, pack, self._meshes.sequence)
+        hidden_states = self.model.packed_hidden_states(pack.token_ids, pack.positions, pack.families)
+        return ScoredStates(hidden_states.index_select(0, pack.scored), slice(None))
+
+    def join(self, values: Tensor, states: ScoredStates, pack: Pack) -> Tensor:
+        if self._meshes.sequence is None:
+            return values
+        joined = values.new_zeros(len(pack.labels))
+        if states.counts:
+            joined[states.labels] = values
+        dist.all_reduce(joined, group=self._meshes.sequence)
+        return joined
+
+    def end_pass(self) -> None:
+        # Without a backward pass the root stays gathered, and would not see the next change to its shards.
+        self._root.reshard()
+
+    def masters_changed(self) -> None:
+        pass
+
+    def whole_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._parameters.items():
+            yield name, parameter.detach().to(self._meshes.device, dtype).full_tensor()
+
+    def total_norm(self, local_norm: Tensor) -> Tensor:
+        squares = local_norm.square().to(self._meshes.device)
+        dist.all_reduce(squares, group=self._meshes.shard.get_group())
+        return squares.sqrt()
+
+    def most_on_any_rank(self, count: int) -> int:
+        most = torch.tensor(count, device=self._meshes.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        return int(most)
+
+    def _master(self, parameter: DTensor) -> Shard:
+        # FSDP adds into a gradient that is already there, so the optimizer can work on plain local tensors.
+        parameter.grad = gradient = torch.zeros_like(parameter)
+        assert isinstance(gradient, DTensor)
+        master, shards = parameter.to_local().detach(), self._meshes.shard
+        master.grad = gradient.to_local()
+        first_row = min(math.ceil(len(parameter) / shards.size()) * shards.get_local_rank(), len(parameter))
+        return Shard(master, first_row, len(parameter))
+
+
+def _shard(root: _Root, plan: MemoryPlan, meshes: Meshes) -> nn.Module:
+    assert plan.sharding is not None
+    offload = CPUOffloadPolicy(meshes.device.type != "cpu") if plan.sharding.param_offload else OffloadPolicy()
+    precision = MixedPrecisionPolicy(getattr(torch, plan.dtype), torch.float32, cast_forward_inputs=False)
+    layers = [layer for layer in root.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    for unit in [*layers, root]:
+        options = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": unit is not root}
+        fully_shard(unit, mesh=meshes.weights, **options)  # type: ignore[call-overload]
+        assert isinstance(unit, FSDPModule)
+        # Loss weights already hold the denominator. Gloo and FlagCX lack the scaled sum that FSDP would choose.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    return root
+
+
+def _load_own_rows(
+    config: Config, files: ModelFiles, dtype: torch.dtype, mesh: DeviceMesh
+) -> tuple[PreTrainedModel, list[tuple[nn.Module, str, Tensor]]]:
+    """A model whose parameters are untouched memory, and this rank's rows of each.
+
+    transformers reads only a rank's rows where it finds a DTensor, also for weights that it has to convert.
+    """
+    architecture: Any = type(build_without_weights(files, config.model))
+
+    def init_with_dtensors(module: Any, *args: Any, **kwargs: Any) -> None:
+        module.__class__ = architecture
+        architecture.__init__(module, *args, **kwargs)
+        _replace_parameters(module, lambda p: distribute_tensor(p.data, mesh, [ShardPlacement(0)], src_data_rank=None))
+
+    members = {"__init__": init_with_dtensors, "__module__": architecture.__module__}
+    module = load_weights(
+        files, config.model, dtype, torch.device("cpu"), type(architecture.__name__, (architecture,), members)
+    )
+    rows = [(owner, name, parameter.detach().to_local()) for owner, name, parameter in _slots(module)]
+    _replace_parameters(module, lambda parameter: torch.empty(parameter.shape, dtype=dtype))
+    return module, rows
+
+
+def _slots(module: nn.Module) -> list[tuple[nn.Module, str, Any]]:
+    return [(owner, *named) for owner in module.modules() for named in owner.named_parameters(recurse=False)]
+
+
+def _replace_parameters(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> None:
+    """Tied weights stay tied."""
+    replaced = {parameter: nn.Parameter(replace(parameter)) for parameter in module.parameters()}
+    for owner, name, parameter in _slots(module):
+        setattr(owner, name, replaced[parameter])

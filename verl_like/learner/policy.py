@@ -1,0 +1,112 @@
+"""A model as one learner holds it: whole here, and sharded in `fsdp2`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from verl_like.config.schema import Config
+from verl_like.models.files import ModelFiles
+from verl_like.models.language_model import LanguageModel
+from verl_like.models.loading import add_adapter, load_weights
+from verl_like.records import Pack
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Consecutive rows of a tensor."""
+
+    tensor: Tensor
+    first_row: int
+    total_rows: int
+
+
+@dataclass(frozen=True)
+class ScoredStates:
+    hidden_states: Tensor
+    labels: Tensor | slice
+    """Which of the pack's labels they predict."""
+    counts: bool = True
+    """False for a stand-in that only keeps this rank's collective calls in step with the others'."""
+
+
+class Policy(Protocol):
+    model: LanguageModel
+    adapted: Any
+    """The PEFT model, with LoRA."""
+    masters: dict[str, Shard]
+    """This rank's trained weights in float32, each with a gradient that backward passes add to."""
+
+    def forward(self, pack: Pack) -> ScoredStates: ...
+
+    def join(self, values: Tensor, states: ScoredStates, pack: Pack) -> Tensor:
+        """One value for each of this rank's labels -> one for each of the pack's."""
+
+    def end_pass(self) -> None: ...
+
+    def masters_changed(self) -> None: ...
+
+    def whole_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights, one at a time. Every rank must take all of them."""
+
+    def total_norm(self, local_norm: Tensor) -> Tensor: ...
+
+    def most_on_any_rank(self, count: int) -> int: ...
+
+
+class WholePolicy:
+    def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, device: torch.device, *, trains: bool):
+        settings = config.model
+        module = load_weights(files, settings, torch.float32 if trains and not settings.uses_lora else dtype, device)
+        module.requires_grad_(trains)
+        self.adapted = add_adapter(module, settings, config.trainer.seed) if settings.uses_lora else None
+        self._parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        self.masters = {name: _split_off_master(weight, dtype) for name, weight in self._parameters.items()}
+        # A dense gradient for the embedding would be a whole new table for each pack.
+        for embedding in module.modules():
+            if isinstance(embedding, nn.Embedding):
+                embedding.sparse = True
+        self.model = LanguageModel(module, dtype, config.data.max_length)
+
+    def forward(self, pack: Pack) -> ScoredStates:
+        hidden_states = self.model.packed_hidden_states(pack.token_ids, pack.positions, pack.families)
+        return ScoredStates(hidden_states.index_select(0, pack.scored), slice(None))
+
+    def join(self, values: Tensor, states: ScoredStates, pack: Pack) -> Tensor:
+        return values
+
+    def end_pass(self) -> None:
+        pass
+
+    def masters_changed(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.dtype != torch.float32:
+                parameter.data.copy_(self.masters[name].tensor)
+
+    def whole_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._parameters.items():
+            yield name, parameter.detach() if parameter.dtype == dtype else self.masters[name].tensor.to(dtype)
+
+    def total_norm(self, local_norm: Tensor) -> Tensor:
+        return local_norm
+
+    def most_on_any_rank(self, count: int) -> int:
+        return count
+
+
+def _split_off_master(parameter: Any, dtype: torch.dtype) -> Shard:
+    """Leaves the parameter as a copy of type `dtype`, or in float32 as the master itself."""
+    master = parameter.detach().float()
+    master.grad = parameter.main_grad = torch.zeros_like(master)
+    parameter.register_post_accumulate_grad_hook(_move_gradient)
+    parameter.data = master.to(dtype)
+    return Shard(master, 0, len(master))
+
+
+def _move_gradient(parameter: Any) -> None:
+    """Summing many packs' gradients in bfloat16 would lose the small ones."""
+    if parameter.grad is not None:
+        parameter.main_grad.add_(parameter.grad.float() if parameter.grad.is_sparse else parameter.grad)
+        parameter.grad = None

@@ -1,0 +1,41 @@
+"""Sequence parallelism: each rank runs a slice of a pack's tokens, and for attention, all tokens of some heads."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+
+from verl_like.learner.policy import ScoredStates
+from verl_like.models.attention import Layer, PackedAttention
+from verl_like.models.language_model import LanguageModel
+from verl_like.records import Family, Pack
+
+
+def split_forward(model: LanguageModel, pack: Pack, group: dist.ProcessGroup) -> ScoredStates:
+    size, padding = group.size(), -len(pack.token_ids) % group.size()
+    whole = PackedAttention([*pack.families, Family(padding)] if padding else pack.families)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        # With fewer K/V heads than ranks, several ranks need the same one.
+        repeats = size // math.gcd(size, key.shape[1])
+        states = query, key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+        query, key, value = (_exchange(tensor, group, split=1, join=2) for tensor in states)
+        return _exchange(whole(query, key, value, layer), group, split=2, join=1)
+
+    token_ids, positions = (
+        torch.nn.functional.pad(column, (0, padding)).chunk(size)[group.rank()]
+        for column in (pack.token_ids, pack.positions)
+    )
+    hidden_states = model.hidden_states(token_ids[None], positions[None], attend)[0]
+    rows = pack.scored - group.rank() * len(token_ids)
+    own = ((rows >= 0) & (rows < len(token_ids))).nonzero()[:, 0]
+    if len(own):
+        return ScoredStates(hidden_states.index_select(0, rows[own]), own)
+    return ScoredStates(hidden_states[:1], slice(0, 1), counts=False)
+
+
+def _exchange(states: Tensor, group: dist.ProcessGroup, split: int, join: int) -> Tensor:
+    sent = torch.stack(states.chunk(group.size(), split))
+    return torch.cat(wait_tensor(all_to_all_single_autograd(sent, None, None, group)).unbind(), join)
