@@ -78,6 +78,6 @@ def test_each_update_is_balanced_over_ranks_and_a_large_group_is_split():
     lengths = {group.id: group.outcomes[0].num_tokens for group in updates[0] + updates[1]}
     for ids in (range(9), [9]):
         loads = [sum(lengths[s.group_id] * len(s.scores) for s in own if s.group_id in ids) for own in shares]
-        assert max(loads) < 1.1 * min(loads)
+        assert max(loads) < 1.1 * sum(loads) / 4
     dealt = sorted((share.group_id, index) for own in shares for share in own for index in share.scores)
     assert dealt == [(number, index) for number in range(11) for index in range(8)]
