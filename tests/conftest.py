@@ -1,12 +1,15 @@
 import functools
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 os.environ.pop("RAY_ADDRESS", None)
+# A shell ignores SIGINT in background jobs, and the runs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
