@@ -22,7 +22,7 @@ def kill_at_write(folder, number):
     sys.addaudithook(watch)
 
 
-def signal_at_call(target, number, signal_number):
+def signal_at_call(target, number, signal_number, times=1):
     """Sends a signal at the `number`th call of a method, given as `module:Class.method`."""
     module, name = target.split(":")
     class_name, method_name = name.split(".")
@@ -30,7 +30,7 @@ def signal_at_call(target, number, signal_number):
     method, calls = getattr(owner, method_name), itertools.count(1)
 
     def signalling(*arguments):
-        if next(calls) == number:
+        for _ in range(times if next(calls) == number else 0):
             os.kill(os.getpid(), signal_number)
         return method(*arguments)
 

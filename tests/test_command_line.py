@@ -39,7 +39,10 @@ def no_model_loads(monkeypatch):
         ({"custom_reward_function.name": "raises"}, r"KeyError.*rubric.*Make it return a number"),
         ({"custom_reward_function.name": "hangs", "reward_model.timeout_s": 0.2}, r"0\.2 s.*timeout_s"),
         ({"custom_reward_function.name": "returns_nan"}, r"(?i)nan.*Make it return a number"),
-        ({"trainer.resume_from_path": "./nowhere"}, r"nowhere is not a whole checkpoint"),
+        ({"trainer.resume_from_path": "./nowhere"}, r"nowhere is not a checkpoint. Name a global_step_N"),
+        ({"model.custom_chat_template": "chatml.jinja"}, r"never uses `messages`"),
+        ({"trainer.rollout_data_dir": "/dev/null/dumps"}, r"Cannot write to /dev/null/dumps"),
+        ({"data.prompt_template": "Solve ${prompt}$."}, r"data.prompt_template.*For a literal"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )
@@ -56,9 +59,10 @@ def test_a_model_with_no_chat_template_is_told_the_fix_and_the_fix_works(setting
     assert main(as_arguments(settings | {"model.custom_chat_template": "{{ messages[0].content }}="})) == 0
 
 
-def test_a_truth_that_fails_its_own_grader_is_named(settings, tmp_path, capfd, no_model_loads):
+@pytest.mark.parametrize("key", ["data.train_files", "data.val_files"])
+def test_a_truth_that_fails_its_own_grader_is_named(settings, key, tmp_path, capfd, no_model_loads):
     (rows := tmp_path / "rows.jsonl").write_text(Path(settings["data.train_files"]).read_text().replace('"2"', '"2}"'))
-    assert main(as_arguments(settings | {"data.train_files": str(rows), "custom_reward_function.path": None})) == 1
+    assert main(as_arguments(settings | {key: str(rows), "custom_reward_function.path": None})) == 1
     assert re.search(r"rows\.jsonl line 2: the truth '2}' fails its own grader", capfd.readouterr().err)
 
 
@@ -126,3 +130,20 @@ def test_a_terminal_gets_a_progress_bar_and_samples(settings, monkeypatch):
     os.close(controller)
     assert re.search(r"3/3 \[\d\d:\d\d<\d\d:\d\d.*reward=", shown) and "step:1" not in shown
     assert re.search(r"before  ['\"].*\n.*after   ['\"]", shown)
+
+
+def test_tokens_that_the_model_lacks_are_refused(settings, tiny_model, capfd, no_model_loads):
+    assert main(as_arguments(settings | {"model.path": tiny_model(vocab_size=20)})) == 1
+    assert "the model knows 20" in capfd.readouterr().err
+
+
+def test_the_hub_clients_telemetry_is_off():
+    script = "import verl_like, huggingface_hub.constants as hub; assert hub.HF_HUB_DISABLE_TELEMETRY"
+    clean = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name and name != "DO_NOT_TRACK"}
+    assert subprocess.run([sys.executable, "-c", script], env=clean).returncode == 0
+
+
+def test_the_plan_hides_secrets(settings, caplog, tiny_model):
+    prompt = {"data.system_prompt": "x://a:hunter2@b", "data.max_prompt_length": 60, "dry_run": True}
+    assert main(as_arguments(settings | prompt)) == 0
+    assert "x://<hidden>@b" in caplog.text

@@ -167,6 +167,8 @@ def test_bfloat16_computes_on_float32_masters(tiny_model, lora):
 
 def test_non_finite_gradients_skip_the_update_and_several_stop_the_run(tiny_model):
     replay = Replay(tiny_model())
+    for earlier_norm in (math.inf, math.nan, 1.0):  # the count starts anew
+        replay.consumer._gradients.observe(earlier_norm)
     replay.learner.model.backbone.norm.weight.register_hook(lambda grad: grad * math.inf)
     for _ in range(2):
         assert not math.isfinite(replay.run()["actor/grad_norm"])
@@ -176,12 +178,13 @@ def test_non_finite_gradients_skip_the_update_and_several_stop_the_run(tiny_mode
 
 
 @pytest.mark.parametrize("uniform", [(), range(4)], ids=["trained", "all skipped"])
-def test_a_gap_between_engine_and_learner_stops_the_run(tiny_model, uniform):
-    replay = Replay(tiny_model(), groups=random_groups(uniform=uniform))
+@pytest.mark.parametrize(("dtype", "gap"), [("float32", 0.02), ("bfloat16", 0.4)])
+def test_a_gap_between_engine_and_learner_stops_the_run(tiny_model, uniform, dtype, gap):
+    replay = Replay(tiny_model(), groups=random_groups(uniform=uniform), dtype=dtype)
     for group in replay.groups:
         for episode in group.payload.episodes:
-            episode.sequences[0].rollout_logprobs[:] -= 0.1
-    with pytest.raises(RunError, match=r"Engine and learner disagree.* 0\.1 on average.*stale weights"):
+            episode.sequences[0].rollout_logprobs[:] -= gap
+    with pytest.raises(RunError, match=r"Engine and learner disagree.* on average.*stale weights"):
         replay.run()
 
 

@@ -29,8 +29,8 @@ from tests.runs import (
 )
 from verl_like.cluster import host
 from verl_like.config.load import load_config
-from verl_like.controller import recorder
-from verl_like.controller.checkpoints import open_checkpoint
+from verl_like.controller import checkpoints, recorder
+from verl_like.controller.checkpoints import latest_checkpoint, open_checkpoint
 from verl_like.controller.consumer import Consumer
 from verl_like.controller.run_folder import RunFolder
 from verl_like.errors import CheckpointError, ConfigError, RewardError
@@ -74,6 +74,10 @@ def test_a_run_killed_at_any_write_ends_like_an_unbroken_one(stateful, stride):
     for number in itertools.count(0, stride):
         killed = elsewhere(stateful, f"killed{number}")
         code = exit_code(start(killed, faults.kill_at_write, str(folder_of(killed)), number))
+        logged = metrics_of(killed) if (folder_of(killed) / "metrics.jsonl").exists() else []
+        checkpoint = latest_checkpoint(folder_of(killed))
+        # Each step is saved, and one save finishes before the next begins.
+        assert (checkpoint.state.step if checkpoint else 0) >= max([line["step"] - 1 for line in logged], default=0)
         train(killed)
         assert_same_run(killed, expected)
         if code == 0:
@@ -121,9 +125,9 @@ def test_a_longer_run_goes_on_without_skipping_or_repeating_prompts(settings, tm
     assert (folder_of(settings) / "superseded/1/final/model.safetensors").exists()
 
 
-def test_a_finished_run_trains_no_more(settings):
+def test_a_finished_run_trains_no_more(settings, caplog):
     before = train(settings)
-    assert train(settings) == before
+    assert train(settings) == before and "already finished, at step 3" in caplog.text
     assert not (folder_of(settings) / "superseded").exists()
 
 
@@ -222,9 +226,12 @@ def test_resuming_a_different_run_is_refused_with_the_differences(settings, tiny
     before = train(settings)
     other_rows = tmp_path / "sums.jsonl"
     other_rows.write_text(Path(settings["data.train_files"]).read_text().replace("1+1", "1+2"))
+    edited = shutil.copytree(settings["model.path"], tmp_path / "edited")
+    (edited / "config.json").write_text((edited / "config.json").read_text().replace("10000.0", "5.0"))
     changes = {
         "actor.optim.lr: 0.001 -> 0.5": {"actor.optim.lr": 0.5},
         "trainer.seed: 0 -> 1": {"trainer.seed": 1},
+        "model: .*config": {"model.path": edited},
         "model: ": {"model.path": tiny_model(seed=1)},
         "training rows: ": {"data.train_files": str(other_rows)},
         "reward: ": {"custom_reward_function.name": "constant"},
@@ -281,7 +288,17 @@ def test_a_second_live_run_in_one_folder_is_refused(settings):
 
 
 def test_multirun_gives_each_job_its_own_folder(settings):
-    assert main(["--multirun", *as_arguments(settings), "actor.optim.lr=0.001,0.002"]) == 0
+    assert (
+        main(
+            [
+                "--multirun",
+                *as_arguments(settings),
+                "actor.optim.lr=0.001,0.002",
+                "trainer.default_hdfs_dir='memory://sweep'",
+            ]
+        )
+        == 0
+    )
     rates = [read_lines(folder_of(settings) / job / "metrics.jsonl")[0]["actor/lr"] for job in "01"]
     assert rates == [0.001, 0.002]
 
@@ -322,3 +339,59 @@ def test_a_failed_background_save_stops_the_run(settings, monkeypatch):
     with pytest.raises(CheckpointError, match="global_step_2: the bucket is gone"):
         train(settings, "trainer.save_freq=2", "trainer.total_training_steps=50")
     assert metrics_of(settings)[-1]["step"] < 5 and not saved_steps(settings)
+
+
+def test_the_last_checkpoint_stays_until_the_next_is_committed(settings, monkeypatch):
+    write, present = checkpoints.write_atomically, []
+
+    def note_checkpoints(path, text):
+        if path.name == "manifest.json" and path.parent.name != "global_step_1":
+            present.append(latest_checkpoint(folder_of(settings)).state.step)
+        write(path, text)
+
+    monkeypatch.setattr(checkpoints, "write_atomically", note_checkpoints)
+    train(settings, "trainer.recovery_interval_s=1e-9")
+    assert present == [1, 2] and saved_steps(settings) == [3]
+
+
+def test_the_checkpoint_that_a_run_branches_off_from_stays(settings):
+    train(settings)
+    branch = {"trainer.resume_from_path": folder_of(settings) / "global_step_3", "actor.optim.lr": 0.1}
+    train(settings, branch, "trainer.total_training_steps=4")
+    train(settings, "actor.optim.lr=0.1", "trainer.total_training_steps=5")
+    assert saved_steps(settings) == [3, 5]
+
+
+def test_another_lambda_or_starting_adapter_is_another_run(settings):
+    train(settings, reward=lambda solution_str: len(solution_str))
+    with pytest.raises(ConfigError, match="reward: 'lambda"):
+        train(settings, reward=lambda solution_str: -len(solution_str))
+    adapters = [elsewhere(settings, f"adapter{seed}") | {"trainer.seed": seed, "model.lora_rank": 2} for seed in (0, 1)]
+    for adapter in adapters:
+        train(adapter)
+    train(run := elsewhere(settings, "further"), {"model.lora_adapter_path": folder_of(adapters[0]) / "final"})
+    with pytest.raises(ConfigError, match="starting adapter: "):
+        train(run, {"model.lora_adapter_path": folder_of(adapters[1]) / "final"})
+
+
+def test_a_second_signal_stops_at_once(settings):
+    assert exit_code(start(settings, faults.signal_at_call, OPTIMIZER_STEP, 2, signal.SIGTERM, 2)) == -signal.SIGTERM
+    assert not saved_steps(settings)
+
+
+def test_any_error_between_steps_saves_first(settings, monkeypatch):
+    monkeypatch.setattr(recorder, "validation_metrics", lambda groups: 1 / 0)
+    validation = {"data.val_files": settings["data.train_files"], "trainer.val_before_train": False}
+    with pytest.raises(ZeroDivisionError):
+        train(settings, validation, "trainer.test_freq=2")
+    assert saved_steps(settings) == [2] and len(metrics_of(settings)) == 2
+
+
+def test_a_save_is_made_in_the_foreground_when_its_copy_would_not_fit(settings, monkeypatch):
+    write, live = host.write_state, []
+    monkeypatch.setattr(host, "spare_host_memory", lambda: 1000)
+    monkeypatch.setattr(
+        host, "write_state", lambda *call: live.append(call[2]["weight/model.norm.weight"].tensor) or write(*call)
+    )
+    train(settings, "trainer.save_freq=1")
+    assert len(live) == 3 and len({tensor.data_ptr() for tensor in live}) == 1

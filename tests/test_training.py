@@ -220,7 +220,9 @@ def test_a_run_of_uniform_groups_says_so_early_with_a_sample(settings, caplog):
     assert "same reward" not in caplog.text
 
 
-def test_a_wait_for_groups_has_a_deadline_and_names_a_prompt(settings, monkeypatch):
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_wait_for_groups_has_a_deadline_and_names_a_prompt(settings, monkeypatch, validates):
+    settings |= {"data.val_files": [settings["data.train_files"]] * validates, "data.val_max_samples": 4}
     monkeypatch.setattr(LocalWorkers, "run_group", lambda self, task: asyncio.Event().wait())
     with pytest.raises(Starved, match=r"Waited 0.1 s .* 4 prompts, such as .*sums.jsonl line"):
         train(settings, "trainer.stall_timeout_s=0.1")
@@ -245,3 +247,24 @@ def test_train_works_where_an_event_loop_is_running(settings):
         return verl_like.train(settings)
 
     assert asyncio.run(notebook_cell()).metrics["step"] == 3
+
+
+def test_the_seed_changes_what_is_sampled(settings, dumps):
+    outputs = []
+    for seed in (0, 1):
+        train(elsewhere(settings, str(seed)), "data.shuffle=false", f"trainer.seed={seed}")
+        outputs += [row["output"] for row in dumps(1)]
+    assert len(set(outputs)) > 28
+
+
+def test_the_gap_is_measured_when_no_return_is_above_zero(settings):
+    assert all(line[GAP] < 1e-4 for line in train(settings, "algorithm.adv_estimator=remax", reward=lambda: 0))
+
+
+def test_a_huge_number_in_a_rewards_details_does_no_harm(settings):
+    assert len(train(settings, reward=lambda solution_str: {"score": len(solution_str), "pred": 10**5000})) == 3
+
+
+def test_lora_on_the_embedding(settings):
+    lines = train(settings, "model.lora_rank=2", "model.target_modules=[embed_tokens,q_proj]")
+    assert all(line[GAP] < 1e-4 and line["actor/grad_norm"] > 0 for line in lines)

@@ -21,6 +21,10 @@ class CheckpointError(RunError):
     pass
 
 
+class Diverged(RunError):
+    """The weights are no longer sound, and must not replace a checkpoint."""
+
+
 class Starved(RunError):
     """A step cannot get its groups."""
 

@@ -1,8 +1,6 @@
 """Everything that is checked and decided before a model loads."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from verl_like.config.planner import GIB, Layout, MemoryPlan, ModelShape, plan_memory
@@ -12,10 +10,6 @@ from verl_like.data.prompts import PromptSet, load_prompts
 from verl_like.errors import ConfigError
 from verl_like.models.files import ModelFiles, read_model_files
 from verl_like.models.loading import build_without_weights
-from verl_like.records import Prompt
-
-# How many rows of each set have their truth checked against the grader.
-NUM_CHECKED_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -47,12 +41,9 @@ class Job:
         by_prompts = (self.config.rollout.total_rollout_steps or 0) // self.config.step_size
         return min(by_epochs, trainer.total_training_steps or by_epochs, by_prompts or by_epochs)
 
-    def sample_prompts(self) -> Iterator[Prompt]:
-        sets = [self.train] if self.validation is None else [self.train, self.validation]
-        return itertools.chain.from_iterable(
-            map(prompts.__getitem__, range(0, len(prompts), math.ceil(len(prompts) / NUM_CHECKED_ROWS)))
-            for prompts in sets
-        )
+    @property
+    def prompt_sets(self) -> list[PromptSet]:
+        return [self.train] if self.validation is None else [self.train, self.validation]
 
 
 def prepare_job(config: Config, layout: Layout) -> Job:
@@ -77,7 +68,13 @@ def prepare_job(config: Config, layout: Layout) -> Job:
         )
     validation = load(data.val_files, data.val_max_samples, "data.val_files") if data.val_files else None
     shape = _model_shape(files, config)
-    longest = max(train.longest, validation.longest if validation else 0)
+    sets = [train] if validation is None else [train, validation]
+    if (highest := max(prompts.highest_token_id for prompts in sets)) >= shape.vocabulary_size:
+        raise ConfigError(
+            f"The tokenizer gives token {highest}, and the model knows {shape.vocabulary_size}. "
+            "Check that the files in model.path belong together."
+        )
+    longest = max(prompts.longest for prompts in sets)
     return Job(config, files, train, validation, layout, shape, plan_memory(config, shape, layout, longest))
 
 

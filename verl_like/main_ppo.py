@@ -4,7 +4,6 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from verl_like.config.checks import check_inputs_named
 from verl_like.config.load import DEFAULT_CONFIG_NAME, expand_sweeps, load_config
@@ -54,8 +53,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _in_subfolders(config: Config, name: str) -> Config:
-    keys = ("default_local_dir", "rollout_data_dir", "validation_data_dir")
-    folders = {key: str(Path(folder, name)) for key in keys if (folder := getattr(config.trainer, key))}
+    keys = ("default_local_dir", "default_hdfs_dir", "rollout_data_dir", "validation_data_dir")
+    folders = {key: f"{folder.rstrip('/')}/{name}" for key in keys if (folder := getattr(config.trainer, key))}
     return config.model_copy(update={"trainer": config.trainer.model_copy(update=folders)})
 
 

@@ -103,6 +103,11 @@ class Group:
         """The outcomes that count: a response without a score has left its group."""
         return [outcome for outcome in self.outcomes if outcome.reward.score is not None]
 
+    @property
+    def is_uniform(self) -> bool:
+        scores = [outcome.shaped_score for outcome in self.scored]
+        return len(scores) > 1 and len(set(scores)) == 1
+
 
 @dataclass(frozen=True)
 class Family:

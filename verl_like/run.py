@@ -15,10 +15,12 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from verl_like.cluster.executors import open_executor, with_lasting_outputs
 from verl_like.config.schema import Config
+from verl_like.controller.checkpoints import checkpoint_folders
 from verl_like.controller.resume import check_disk, find_start, run_identity
 from verl_like.controller.run_folder import RunFolder
 from verl_like.controller.signals import StopRequest
 from verl_like.controller.supervisor import Supervisor
+from verl_like.errors import RunError
 from verl_like.job import describe, prepare_job
 from verl_like.rewards.function import reward_identity
 from verl_like.rewards.pool import RewardPool
@@ -45,7 +47,7 @@ def run(config: Config, reward: Callable[..., Any] | None = None) -> Result:
         rewards = stack.enter_context(RewardPool(config.custom_reward_function, config.reward_model, reward))
         executor = stack.enter_context(open_executor(config, rewards, reward))
         job = prepare_job(config, executor.layout)
-        rewards.check(job.sample_prompts())
+        rewards.check(prompt for prompts in job.prompt_sets for prompt in prompts.one_for_each_truth())
         logger.info("%s", describe(job))
         identity = run_identity(job, reward_identity(config.custom_reward_function, reward))
         state, checkpoint = find_start(job, folder.checkpoints, identity)
@@ -56,10 +58,21 @@ def run(config: Config, reward: Callable[..., Any] | None = None) -> Result:
         stop = StopRequest()
         stack.enter_context(stop.on_signals())
         with contextlib.closing(Console(config.trainer, state.step, job.last_step(state.ledger_first_step))) as console:
-            _run_to_end(Supervisor(executor, folder, console, stop).run(job, state, checkpoint))
+            try:
+                _run_to_end(Supervisor(executor, folder, console, stop).run(job, state, checkpoint))
+            except RunError:
+                _say_how_to_go_on(config, folder)
+                raise
         console.summarize()
         logger.info("The trained model is in %s.", folder.final)
     return Result(folder.final, folder.last_metrics)
+
+
+def _say_how_to_go_on(config: Config, folder: RunFolder) -> None:
+    starts_over = config.trainer.resume_mode != "auto" or config.trainer.resume_from_path is not None
+    if checkpoint_folders(folder.checkpoints):
+        change = " with trainer.resume_mode=auto trainer.resume_from_path=null" if starts_over else ""
+        logger.info("To go on from the last checkpoint, run the same command%s.", change)
 
 
 def _run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import shutil
+from pathlib import Path
 
 import psutil
 import torch
@@ -19,7 +20,7 @@ def count_accelerators(hardware: str) -> int:
 def find_device(hardware: str, workers_on_machine: int = 1) -> Device:
     found = _accelerator_kind()
     if hardware == "cpu" or (hardware == "auto" and found is None):
-        return Device("cpu", "CPU", psutil.virtual_memory().total // workers_on_machine, _cpu_has_bfloat16())
+        return Device("cpu", "CPU", _host_memory() // workers_on_machine, _cpu_has_bfloat16())
     if found is None or hardware not in ("auto", found):
         sees = "no GPU" if found is None else f"{found} GPUs"
         raise ConfigError(f"hardware={hardware}, but PyTorch {torch.__version__} sees {sees}. Try hardware=auto.")
@@ -42,6 +43,18 @@ def share_cores(workers_on_machine: int) -> None:
     """More threads than cores would make each step several times slower."""
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
     torch.set_num_threads(max(cores // workers_on_machine, 1))
+
+
+def spare_host_memory() -> int:
+    memory = psutil.virtual_memory()
+    return memory.available if _host_memory() == memory.total else _host_memory() - psutil.Process().memory_info().rss
+
+
+def _host_memory() -> int:
+    """A container may have less than its machine."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text, total = limit.read_text().strip() if limit.exists() else "", psutil.virtual_memory().total
+    return min(int(text), total) if text.isdigit() else total
 
 
 def memory_metrics(device: torch.device) -> dict[str, float]:

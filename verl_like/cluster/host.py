@@ -1,11 +1,12 @@
 """What runs on one device: a learner, an engine, or both in turn."""
 
 import asyncio
+import dataclasses
 from collections.abc import Sequence
 
 import torch
 
-from verl_like.cluster.hardware import memory_metrics, prepare
+from verl_like.cluster.hardware import memory_metrics, prepare, spare_host_memory
 from verl_like.config.planner import Device, MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.learner.learner import Learner
@@ -18,9 +19,18 @@ from verl_like.storage import Folder
 
 
 class Host:
-    def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, device: Device, rank: int | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        files: ModelFiles,
+        plan: MemoryPlan,
+        device: Device,
+        rank: int | None,
+        workers_here: int = 1,
+    ) -> None:
         """Without a rank, it does not train."""
         self._config, self._files, self._plan, self._rank = config, files, plan, rank
+        self._workers_here = workers_here
         self.device, self.dtype = prepare(device), getattr(torch, plan.dtype)
         if rank is not None:
             self.learner = Learner(config, files, plan, self.device)
@@ -40,7 +50,11 @@ class Host:
 
     async def start_save(self, folder: Folder, in_background: bool) -> None:
         assert self._rank is not None
-        state = self.learner.state(copied=in_background)
+        state = self.learner.state()
+        # Training can go on only beside a copy, and every worker on the machine makes one at once.
+        size = sum(shard.tensor.nbytes for shard in state.values())
+        if in_background := in_background and 1.5 * size * self._workers_here < spare_host_memory():
+            state = {name: dataclasses.replace(s, tensor=s.tensor.to("cpu", copy=True)) for name, s in state.items()}
         self._save = asyncio.get_running_loop().run_in_executor(None, write_state, folder, self._rank, state)
         if not in_background:
             await self._save

@@ -26,6 +26,10 @@ def _problems(config: Config) -> Iterator[str]:
     if config.rollout.n == 1 and estimator in ("grpo", "rloo"):
         yield f"rollout.n=1 leaves {estimator} nothing to compare a response with. Use 2 or more (8 is usual)."
 
+    template = config.model.custom_chat_template
+    if template is not None and not ("messages" in template and "{" in template):
+        yield f"model.custom_chat_template={template!r:.60} never uses `messages`. Give the Jinja text itself."
+
     overlong = config.reward_model.overlong_buffer
     limit = overlong.max_resp_len or config.data.max_response_length
     if overlong.enable and (overlong.len is None or overlong.len > limit):

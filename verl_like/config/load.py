@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import ConfigCompositionException, HydraException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from pydantic import ValidationError
 
 from verl_like.config.checks import check_combinations
@@ -52,6 +52,8 @@ def load_config(
         config = Config.model_validate(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except ValidationError as error:
         raise ConfigError("\n".join(_describe_invalid(error))) from error
+    except InterpolationKeyError as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}. For a literal ${{, write \\${{.") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise ConfigError(str(error).split("\n\nConfig search path")[0].strip()) from error
     check_combinations(config)

@@ -109,11 +109,13 @@ def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_promp
     budget = config.actor.ppo_max_token_len_per_gpu or max(min(wanted, (free - head) // per_token), longest)
 
     # K/V is sized for responses that all reach the limit, and grows by half at a time.
-    kv_tokens = longest_prompt / config.rollout.n + 1.5 * config.data.max_response_length
+    sharers = min(config.rollout.n, config.rollout.val_kwargs.n) if config.data.val_files else config.rollout.n
+    kv_tokens = longest_prompt / sharers + 1.5 * config.data.max_response_length
     per_seq = int(kv_tokens * 2 * shape.kv_size * shape.num_layers * sizes.width) + 12 * shape.vocabulary_size
     engine_resident = sizes.weights if layout.num_engines else resident
     num_seqs = config.rollout.max_num_seqs or max(min(limits.num_seqs, (usable - engine_resident) // per_seq), 1)
-    generating = engine_resident + min(num_seqs, config.step_size * config.rollout.n) * per_seq
+    rows = num_seqs if config.data.val_files else min(num_seqs, config.step_size * config.rollout.n)
+    generating = engine_resident + rows * per_seq
     peak = max(resident + head + budget * per_token, generating)
     return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak, sharding, split)
 

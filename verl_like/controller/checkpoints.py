@@ -18,6 +18,8 @@ PREFIX = "global_step_"
 MANIFEST, STATE, LATEST = "manifest.json", "trainer_state.json", "latest_checkpointed_iteration.txt"
 # Marks a folder that is being written or deleted. A bucket cannot rename a folder in one step.
 UNFINISHED = "unfinished"
+# Marks one that a run has branched off from, and so is a result of the run before.
+KEEP = "keep"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ def open_checkpoint(folder: AnyPath) -> Checkpoint:
             raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {name} is missing.")
         return folder / name
 
+    if not folder.name.startswith(PREFIX) and not (folder / MANIFEST).exists():
+        present = [str(path) for root in (folder, folder.parent) for path in checkpoint_folders(root).values()]
+        example = f", such as {present[-1]}" if present else ""
+        raise CheckpointError(f"{folder} is not a checkpoint. Name a {PREFIX}N folder{example}.")
     try:
         manifest = json.loads(require(MANIFEST).read_text())
         if (version := manifest["format_version"]) != FORMAT_VERSION:
@@ -121,4 +127,5 @@ def prune(root: AnyPath, max_to_keep: int | None) -> None:
     scores = {folder: score for folder, m in manifests.items() if (score := m["validation_score"]) is not None}
     best = max(reversed(scores), key=scores.__getitem__, default=None)
     for folder in set(list(manifests)[:-1]) - {best, *scheduled[-(max_to_keep or 0) :]}:
-        delete(folder)
+        if not (folder / KEEP).exists():
+            delete(folder)

@@ -70,7 +70,7 @@ class Consumer:
         returns = await self._returns(groups, timed)
         with timed("adv"):
             advantages = estimate_advantages(returns, config.algorithm)
-            await self._set_advantages(groups, advantages)
+            has_gradient = await self._set_advantages(groups, advantages)
         if config.actor.has_kl_term:
             with timed("ref"):
                 await self._all(lambda worker: worker.score_reference(ids))
@@ -81,7 +81,7 @@ class Consumer:
             has_moved = config.async_training.compute_prox_log_prob and fetch % config.fetches_per_step > 0
             if later := sorted(set(ids) - set([] if has_moved else _ids(updates[0]))):
                 await self._all(lambda worker: worker.score_old(later))
-            if not config.actor.needs_every_token and not any(a.offset or a.scale for row in advantages for a in row):
+            if not has_gradient:
                 await self._all(lambda worker: worker.probe(ids[0]))
         with timed("update_actor"):
             done = [await self._update(members, lr) for members in updates]
@@ -125,11 +125,11 @@ class Consumer:
             for group in groups
         ]
 
-    async def _set_advantages(self, groups: list[Group], advantages: Advantages) -> None:
+    async def _set_advantages(self, groups: list[Group], advantages: Advantages) -> bool:
         by_replica: list[dict] = [{} for _ in range(self._workers.num_replicas)]
         for (group_id, index), advantage in zip(_episodes(groups), itertools.chain(*advantages), strict=True):
             by_replica[self._replica_of[group_id][index]][group_id, index] = advantage
-        await self._workers.on_learners(lambda worker, replica: worker.set_advantages(by_replica[replica]))
+        return any(await self._workers.on_learners(lambda worker, replica: worker.set_advantages(by_replica[replica])))
 
     async def _update(self, groups: list[Group], lr: float) -> tuple[UpdateReport, BatchSize]:
         ids, batch, normalized_over = _ids(groups), self._size(groups), self._corrections
@@ -159,9 +159,7 @@ class Consumer:
         """Only a guess for balancing: the learner tests the final advantage."""
         algorithm = self._config.algorithm
         centers = algorithm.adv_estimator in ("grpo", "rloo") and not algorithm.use_kl_in_reward
-        return (
-            centers and not self._config.actor.needs_every_token and not _varies(o.shaped_score for o in group.scored)
-        )
+        return centers and not self._config.actor.needs_every_token and group.is_uniform
 
     @staticmethod
     def _size(groups: list[Group]) -> BatchSize:

@@ -52,10 +52,9 @@ class UniformRewardWatch:
         return self._num_seen < self._patience
 
     def observe(self, group: Group) -> None:
-        scores = [outcome.shaped_score for outcome in group.scored]
-        self._num_seen = self._num_seen + 1 if len(scores) > 1 and len(set(scores)) == 1 else self._patience + 1
+        self._num_seen = self._num_seen + 1 if group.is_uniform else self._patience + 1
         if self._num_seen == self._patience:
-            outcome = group.outcomes[0]
+            outcome = group.scored[0]
             logger.warning(
                 "In each of the first %d groups, all responses got the same reward, so there is nothing to learn "
                 "from. Check the reward, the format that the prompt asks for, and data.max_response_length.\n"
@@ -66,7 +65,7 @@ class UniformRewardWatch:
                     outcome.text,
                     outcome.finish_reason,
                     group.prompt.truth,
-                    scores[0],
+                    outcome.shaped_score,
                 ),
             )
 

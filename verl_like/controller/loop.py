@@ -13,7 +13,7 @@ from verl_like.controller.producer import Producer
 from verl_like.controller.recorder import Recorder
 from verl_like.controller.signals import StopRequest
 from verl_like.controller.workers import Workers
-from verl_like.errors import Interrupted, RewardError, Starved
+from verl_like.errors import CheckpointError, Diverged, Starved, WorkerFailure
 from verl_like.job import Job
 from verl_like.records import Group
 from verl_like.tracking.dumps import dump_groups
@@ -41,7 +41,9 @@ class Controller:
             while self.state.step < self._last_step and (metrics := await self._train_step()):
                 await self._close_step(metrics)
             await self._end()
-        except (Interrupted, RewardError, Starved):
+        except (CheckpointError, Diverged, WorkerFailure):
+            raise
+        except Exception:
             # The weights are sound, and the user will want them once the cause is fixed.
             if self._is_between_steps:
                 await self._producer.close()

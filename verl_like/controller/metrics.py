@@ -48,7 +48,7 @@ def of_rewards(groups: list[Group], returns: list[GroupReturns], advantages: Adv
         "critic/advantages/max": float(highest.max()),
         "critic/advantages/min": float(lowest.min()),
         **{f"reward/{name}/mean": float(np.mean(values)) for name, values in fields.items()},
-        "train/uniform_groups": sum(len({outcome.shaped_score for outcome in group.scored}) == 1 for group in groups),
+        "train/uniform_groups": sum(group.is_uniform for group in groups),
     }
 
 

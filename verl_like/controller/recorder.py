@@ -64,7 +64,7 @@ class Recorder:
             else:
                 metrics = metrics | (await self._stop.unless_stopped(self._validate(state.step)) or {})
                 score.set_result(core_score(metrics))
-        except RunError:
+        except Exception:
             self._log(state.step, metrics)
             raise
         await self._save_and_log(state, metrics, score, is_last)

@@ -7,10 +7,12 @@ import logging
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+from safetensors import SafetensorError
 
 from verl_like.config.render import to_yaml
 from verl_like.config.schema import Config
@@ -23,7 +25,7 @@ from verl_like.controller.checkpoints import (
     mark_unfinished,
 )
 from verl_like.controller.metrics import Metrics
-from verl_like.errors import ConfigError
+from verl_like.errors import CheckpointError, ConfigError
 from verl_like.storage import AnyPath, Folder, as_path, flush, move, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -47,13 +49,18 @@ class RunFolder:
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            for dumps in filter(
+                None, (self._config.trainer.rollout_data_dir, self._config.trainer.validation_data_dir)
+            ):
+                as_path(dumps).mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=as_path(dumps)).close()
             lock.acquire()
         except filelock.Timeout as error:
             raise ConfigError(
                 f"Another run is using {self.path}. Stop it, or give this one its own trainer.experiment_name."
             ) from error
         except OSError as error:
-            raise ConfigError(f"Cannot write to trainer.default_local_dir={self.path}: {error.strerror}.") from error
+            raise ConfigError(f"Cannot write to {error.filename}: {error.strerror}. Choose another folder.") from error
         try:
             yield
         finally:
@@ -104,8 +111,12 @@ class RunFolder:
     @contextlib.contextmanager
     def writing_final(self, step: int) -> Iterator[Path]:
         partial = self.path / "final.partial"
-        mark_unfinished(partial)
-        yield partial
+        try:
+            mark_unfinished(partial)
+            yield partial
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise CheckpointError(f"Cannot write {self.final}: {error}. The last checkpoint is whole.") from error
         (partial / UNFINISHED).unlink()
         (partial / "step.txt").write_text(str(step))
         for file in partial.iterdir():

@@ -66,5 +66,5 @@ class Saver:
                 checkpoints.delete(self._folder)
             raise CheckpointError(
                 f"Cannot write {self._folder}: {error}. Earlier checkpoints are whole. "
-                "Free some space, or lower trainer.max_actor_ckpt_to_keep, and run the same command to resume."
+                "Free some space, or lower trainer.max_actor_ckpt_to_keep."
             ) from error

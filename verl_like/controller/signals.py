@@ -47,9 +47,7 @@ class StopRequest:
 
     def raise_if_requested(self, when: str) -> None:
         if (number := self.signal_number) is not None:
-            raise Interrupted(
-                f"Stopped by {signal.Signals(number).name} {when}. Run the same command to go on.", number
-            )
+            raise Interrupted(f"Stopped by {signal.Signals(number).name} {when}.", number)
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
         """Abandons `work`, and returns None, as soon as a stop is requested."""

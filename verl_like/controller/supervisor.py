@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 
-from verl_like.controller.checkpoints import Checkpoint, TrainerState, latest_checkpoint
+from verl_like.controller.checkpoints import KEEP, Checkpoint, TrainerState, latest_checkpoint
 from verl_like.controller.loop import Controller
 from verl_like.controller.recorder import Recorder
 from verl_like.controller.run_folder import RunFolder
@@ -31,7 +31,7 @@ class Supervisor:
                 if not restarts_left:
                     raise RunError(
                         f"{failure}\nThe workers were restarted trainer.max_restarts={job.config.trainer.max_restarts} "
-                        "times. Once the cause is fixed, run the same command to resume."
+                        "times."
                     ) from failure
                 latest = latest_checkpoint(self._folder.checkpoints) if self._owns_folder else None
                 if latest is not None and latest.state.step > state.step:
@@ -48,11 +48,15 @@ class Supervisor:
             # What is in the folder is this run's past only if the checkpoint came from there.
             is_own = checkpoint is not None and checkpoint.folder.resolve().parent == self._folder.checkpoints.resolve()
             self._folder.rewind(state.step if is_own else None)
+            if checkpoint and is_own and job.config.trainer.resume_from_path and not self._owns_folder:
+                (checkpoint.folder / KEEP).touch()
             self._owns_folder = True
 
             recorder = Recorder(job, workers, state.step, self._folder, self._console, self._stop)
             controller = Controller(job, workers, state, recorder, self._stop)
             await controller.run()
+            if controller.state.step == state.step:
+                logger.warning("The run had already finished, at step %d, so nothing was trained.", state.step)
             if not self._folder.has_final(controller.state.step):
                 with self._folder.writing_final(controller.state.step) as final:
                     await workers.export(str(final))

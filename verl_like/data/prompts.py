@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
@@ -69,6 +70,7 @@ class PromptSet:
         self.fingerprint = xxhash.xxh3_128_hexdigest(hashes.tobytes())
         self.longest = min(int(full_lengths.max()), limit)
         self.num_dropped = num_dropped
+        self.highest_token_id: int = pc.max(pc.list_flatten(tokens["token_ids"])).as_py()
         self.num_truncated = int((full_lengths > limit).sum())
 
     def __len__(self) -> int:
@@ -86,6 +88,11 @@ class PromptSet:
             origin=self._rows.origin(row),
             names_source=names_source,
         )
+
+    def one_for_each_truth(self) -> Iterator[Prompt]:
+        """The first prompt with each pair of truth and data source."""
+        _, firsts = np.unique(self._rows.table["hash"].to_numpy()[self._row_indices], return_index=True)
+        return (self[index] for index in np.sort(firsts))
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))

@@ -59,7 +59,8 @@ class ShardedPolicy:
         self._root: Any = _shard(_Root(module, meshes.device), plan, meshes)
         while rows:
             owner, name, own_rows = rows.pop()
-            getattr(owner, name).to_local().detach().copy_(own_rows)
+            if len(local := getattr(owner, name).to_local().detach()):
+                local.copy_(own_rows)
 
         self.model = LanguageModel(module, dtype, config.data.max_length, self._root)
         self.end_pass()
@@ -110,10 +111,13 @@ class ShardedPolicy:
         # FSDP adds into a gradient that is already there, so the optimizer can work on plain local tensors.
         parameter.grad = gradient = torch.zeros_like(parameter)
         assert isinstance(gradient, DTensor)
-        master, shards = parameter.to_local().detach(), self._meshes.shard
+        master = parameter.to_local().detach()
         master.grad = gradient.to_local()
-        first_row = min(math.ceil(len(parameter) / shards.size()) * shards.get_local_rank(), len(parameter))
-        return Shard(master, first_row, len(parameter))
+        return Shard(master, _first_row(len(parameter), self._meshes.shard), len(parameter))
+
+
+def _first_row(num_rows: int, mesh: DeviceMesh) -> int:
+    return min(math.ceil(num_rows / mesh.size()) * mesh.get_local_rank(), num_rows)
 
 
 def _shard(root: _Root, plan: MemoryPlan, meshes: Meshes) -> nn.Module:
@@ -140,10 +144,15 @@ def _load_own_rows(
     """
     architecture: Any = type(build_without_weights(files, config.model))
 
+    def as_dtensor(parameter: Tensor) -> Tensor:
+        # transformers cannot stack no experts, so a rank without rows takes some columns, which go unused.
+        dim = 0 if _first_row(len(parameter), mesh) < len(parameter) else parameter.ndim - 1
+        return distribute_tensor(parameter.data, mesh, [ShardPlacement(dim)], src_data_rank=None)
+
     def init_with_dtensors(module: Any, *args: Any, **kwargs: Any) -> None:
         module.__class__ = architecture
         architecture.__init__(module, *args, **kwargs)
-        _replace_parameters(module, lambda p: distribute_tensor(p.data, mesh, [ShardPlacement(0)], src_data_rank=None))
+        _replace_parameters(module, as_dtensor)
 
     members = {"__init__": init_with_dtensors, "__module__": architecture.__module__}
     module = load_weights(

@@ -102,12 +102,9 @@ class Learner:
         """The weights that training changes, whole and in the compute type."""
         return self.policy.whole_weights(self._dtype)
 
-    def state(self, *, copied: bool) -> dict[str, Shard]:
-        """This rank's part of a checkpoint. `copied` lets training go on while it is written."""
-        shards = self.optimizer.state() if self._is_first_copy else {}
-        if not copied:
-            return shards
-        return {name: dataclasses.replace(s, tensor=s.tensor.to("cpu", copy=True)) for name, s in shards.items()}
+    def state(self) -> dict[str, Shard]:
+        """This rank's part of a checkpoint."""
+        return self.optimizer.state() if self._is_first_copy else {}
 
     def load(self, folder: Folder, files: Sequence[str]) -> None:
         read_state(folder, files, self.optimizer.state())

@@ -66,7 +66,7 @@ class WholePolicy:
         self.masters = {name: _split_off_master(weight, dtype) for name, weight in self._parameters.items()}
         # A dense gradient for the embedding would be a whole new table for each pack.
         for embedding in module.modules():
-            if isinstance(embedding, nn.Embedding):
+            if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
                 embedding.sparse = True
         self.model = LanguageModel(module, dtype, config.data.max_length)
 

@@ -93,9 +93,11 @@ class TrainingWorker:
     async def compute_returns(self, group_ids: Sequence[int], kl_coef: float) -> dict[EpisodeId, Returns]:
         return {id_: columns.compute_returns(kl_coef) for id_, columns in self._held(group_ids).items()}
 
-    async def set_advantages(self, advantages: Mapping[EpisodeId, Advantage]) -> None:
+    async def set_advantages(self, advantages: Mapping[EpisodeId, Advantage]) -> bool:
+        """Returns whether any of the episodes has a gradient."""
         for (group_id, index), advantage in advantages.items():
             self._groups[group_id][index].set_advantage(advantage)
+        return not all(self._groups[group_id][index].is_skipped for group_id, index in advantages)
 
     async def update(
         self, group_ids: Sequence[int], batch: BatchSize, importance_scale: float, lr: float

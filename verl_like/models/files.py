@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from verl_like.config.schema import ModelConfig
 from verl_like.errors import ConfigError
@@ -23,7 +24,7 @@ class ModelFiles:
     tokenizer: PreTrainedTokenizerBase
     stop_token_ids: frozenset[int]
     identity: str
-    """Changes with the weights, and not with the folder that holds them."""
+    """Changes with the weights and their config, and not with the folder that holds them."""
 
 
 def read_model_files(settings: ModelConfig) -> ModelFiles:
@@ -44,7 +45,10 @@ def read_model_files(settings: ModelConfig) -> ModelFiles:
         raise ConfigError(f"model.path={path} is quantized, and cannot be trained. Use the model's unquantized form.")
     if settings.custom_chat_template is not None:
         tokenizer.chat_template = settings.custom_chat_template
-    identity = weights_identity(folder) if folder.is_dir() else f"{path}@{getattr(stock, '_commit_hash', None)}"
+    # A hub model's weights may not be here yet, but its files are cached in a folder named for their revision.
+    config_file = Path(cached_file(path, "config.json") or "")
+    weights = weights_identity(folder) if folder.is_dir() else f"{path}@{config_file.parent.name}"
+    identity = f"{weights}, config {xxhash.xxh3_64_hexdigest(config_file.read_bytes())}"
     return ModelFiles(path, config, tokenizer, _stop_token_ids(path, config, tokenizer), identity)
 
 

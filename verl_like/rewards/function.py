@@ -9,6 +9,7 @@ import importlib.util
 import inspect
 import pickle
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,10 @@ def reward_identity(function_config: RewardFunctionConfig, function: Callable[..
     if function is not None:
         while isinstance(function, functools.partial):
             function = function.func
+        if getattr(function, "__name__", None) == "<lambda>":  # it has no name to go by
+            code = function.__code__
+            constants = [value for value in code.co_consts if isinstance(value, str | int | float)]
+            return f"lambda {zlib.crc32(code.co_code + repr((constants, code.co_names)).encode()):08x}"
         return getattr(function, "__qualname__", type(function).__qualname__)
     path = function_config.path
     if path is None:

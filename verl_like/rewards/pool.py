@@ -1,6 +1,7 @@
 """Scores groups of responses in processes that can be killed, and stops the run when too many rewards fail."""
 
 import asyncio
+import itertools
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -65,7 +66,7 @@ class RewardPool:
         """Raises RewardError if the function cannot be loaded, or cannot grade these prompts. Blocks."""
         self._dispatcher.loaded.result()
         if not self._is_builtin:
-            self._try_function(list(prompts))
+            self._try_function(list(itertools.islice(prompts, 100)))
             return
         for prompt in prompts:
             try:

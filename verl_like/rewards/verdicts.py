@@ -66,6 +66,8 @@ def _as_python(value: Any) -> Any:
 
 def _as_json(value: Any) -> Any:
     value = _as_python(value)
+    if isinstance(value, int) and value.bit_length() > 1000:  # too large to average, or even to print
+        return None
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Real | Decimal):

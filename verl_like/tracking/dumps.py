@@ -10,7 +10,6 @@ def dump_groups(folder: str | None, step: int, groups: list[Group]) -> None:
     if folder is None:
         return
     path = Path(folder).expanduser() / f"{step}.jsonl"
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", errors="backslashreplace") as stream:
         for group in groups:
             for outcome in group.outcomes:

@@ -80,7 +80,7 @@ class DeviceActor:
         if learners is not None and rank is not None:
             store = self._store if rank == 0 else collectives.join_store(learners, self._timeout_s)
             collectives.init_default_group(store, rank, learners.size, setup.device.type, self._timeout_s)
-        self._host = Host(config, files, setup.plan, setup.device, rank)
+        self._host = Host(config, files, setup.plan, setup.device, rank, workers_here)
         if generates:
             rewards.check([])
             engine = self._host.add_engine()

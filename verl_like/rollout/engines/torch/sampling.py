@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from verl_like.errors import RunError
+from verl_like.errors import Diverged
 from verl_like.rollout.engines.base import Request, Sampling
 
 BLOCK = 128
@@ -26,7 +26,7 @@ def sample(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]
         token_ids, logprobs = _sample_alike(logits if len(rows) == len(requests) else logits[rows], sampling, keys)
         choices.update(zip(rows, zip(token_ids.tolist(), logprobs.tolist(), strict=True), strict=True))
     if not all(math.isfinite(logprob) for _, logprob in choices.values()):
-        raise RunError("The model's logits are not finite: training has diverged. Lower actor.optim.lr.")
+        raise Diverged("The model's logits are not finite: training has diverged. Lower actor.optim.lr.")
     return [choices[row] for row in range(len(requests))]
 
 
