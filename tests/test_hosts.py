@@ -81,15 +81,17 @@ def test_a_one_machine_run_listens_on_loopback_only_and_tries_no_outside_address
     command = [*machine.exec, sys.executable, "-m", "verl_like.main_ppo", *as_arguments(settings)]
     listening = set()
     with subprocess.Popen(command, env=ENVIRONMENT | {"HOME": str(home)}, stdout=subprocess.DEVNULL) as run:
-        while run.poll() is None:
+        deadline = time.monotonic() + 180
+        while run.poll() is None and time.monotonic() < deadline:
             listening |= {line.split()[4] for line in output_of(*machine.exec, "ss", "-Hltun").splitlines()}
             time.sleep(0.2)
+        run.kill()
     assert run.returncode == 0 and len(listening) > 5
     assert not [
         address for address in listening if not address.startswith(("127.0.0.1:", "[::1]:", "[::ffff:127.0.0.1]:"))
     ]
     assert output_of(*machine.exec, "cat", "/sys/class/net/cable/statistics/tx_packets") == "0\n"
-    assert not list(home.glob("ray*"))
+    assert not list(home.glob("*ray*"))
 
 
 class Cluster:
@@ -142,6 +144,7 @@ def test_a_submitted_job_spans_two_machines_and_survives_a_stop_and_the_loss_of_
         "trainer.default_local_dir": "out",
         "trainer.rollout_data_dir": "dumps",
         "trainer.nnodes": 2,
+        "actor.fsdp_config.fsdp_size": 2,
         "trainer.save_freq": 1,
         "trainer.max_actor_ckpt_to_keep": 2,
         "trainer.total_training_steps": steps,
@@ -158,9 +161,7 @@ def test_a_submitted_job_spans_two_machines_and_survives_a_stop_and_the_loss_of_
         def log(name):
             files = list(cluster.head_disk.glob(f"ray/session_2*/logs/job-driver-{name}.log"))
             text = files[0].read_text() if files else ""
-            assert (
-                "Error: " not in text.replace("RuntimeError: ", "") and "Traceback" not in text.split("Restarting")[-1]
-            ), text
+            assert "\nError: " not in text and "\nTraceback" not in text, text
             return text
 
         def last_saved():

@@ -3,6 +3,7 @@
 import datetime
 import os
 import socket
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch.distributed as dist
 
 @dataclass(frozen=True)
 class Rendezvous:
-    host: str
-    port: int
     size: int
+    host: str = ""
+    port: int = 0
+    file: str | None = None
 
 
 def use_interface_of(address: str) -> None:
@@ -26,20 +28,28 @@ def use_interface_of(address: str) -> None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def host_store(address: str, size: int, timeout_s: float) -> tuple[dist.Store, Rendezvous]:
+def host_store(address: str | None, size: int, timeout_s: float) -> tuple[dist.Store, Rendezvous]:
+    """Members on one machine need no address, and meet in a file: a TCP store would ask DNS for its peers' names."""
+    if address is None:
+        with tempfile.NamedTemporaryFile(prefix="verl_like-", delete=False) as file:
+            rendezvous = Rendezvous(size, file=file.name)
+        return join_store(rendezvous, timeout_s), rendezvous
     # The store's own socket would listen on every interface.
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port, timeout = listener.getsockname()[1], datetime.timedelta(seconds=timeout_s)
     store = dist.TCPStore(
         address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    return store, Rendezvous(address, port, size)
+    return store, Rendezvous(size, address, port)
 
 
 def join_store(rendezvous: Rendezvous, timeout_s: float) -> dist.Store:
-    return dist.TCPStore(
-        rendezvous.host, rendezvous.port, rendezvous.size, False, datetime.timedelta(seconds=timeout_s)
-    )
+    timeout = datetime.timedelta(seconds=timeout_s)
+    if rendezvous.file is None:
+        return dist.TCPStore(rendezvous.host, rendezvous.port, rendezvous.size, False, timeout)
+    store = dist.FileStore(rendezvous.file, rendezvous.size)
+    store.set_timeout(timeout)
+    return store
 
 
 def init_default_group(store: dist.Store, rank: int, size: int, device_type: str, timeout_s: float) -> None:

@@ -65,8 +65,9 @@ class DeviceActor:
         with contextlib.suppress(OSError):  # relative paths mean the same here, where the folder is shared
             os.chdir(setup.working_folder)
 
-    async def host_rendezvous(self, size: int) -> Rendezvous:
-        self._store, rendezvous = collectives.host_store(self._address, size, self._timeout_s)
+    async def host_rendezvous(self, size: int, is_one_machine: bool) -> Rendezvous:
+        address = None if is_one_machine else self._address
+        self._store, rendezvous = collectives.host_store(address, size, self._timeout_s)
         return rendezvous
 
     async def start(self, rank: int | None, learners: Rendezvous | None, generates: bool, workers_here: int) -> None:

@@ -22,6 +22,7 @@ from verl_like.job import Job
 
 # An actor's code runs outside the main thread, where glibc would keep handing its memory back to the kernel.
 WORKER_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+PROCESS_START_S = 45
 
 
 class RayExecutor:
@@ -48,9 +49,13 @@ class RayExecutor:
         self._demands = [Demand(resource, trainer.nnodes, per_node), *([engines] if engines.per_node else [])]
         self._slots: list[list[Slot]] = []
         self._reserve()
-        self.layout = Layout(
-            self._survey(per_node + engines.per_node), trainer.nnodes, per_node, engines.nnodes * engines.per_node
-        )
+        try:
+            self._check_processes_start()
+            device = self._survey(per_node + engines.per_node)
+        except BaseException:
+            self.release()
+            raise
+        self.layout = Layout(device, trainer.nnodes, per_node, engines.nnodes * engines.per_node)
         self._has_started = False
 
     @contextlib.asynccontextmanager
@@ -79,15 +84,30 @@ class RayExecutor:
     def _reserve(self) -> None:
         self._slots = placement.reserve(self._demands, self._is_private, self._config.trainer.scale_up_timeout_s)
 
+    def _check_processes_start(self) -> None:
+        """Ray would try for ever to start a worker process that dies before it can report."""
+        # A job's runtime environment may have packages to install on each machine.
+        installs = any(ray.get_runtime_context().runtime_env.get(tool) for tool in ("pip", "uv", "conda"))
+        timeout_s = self._config.trainer.scale_up_timeout_s if installs else PROCESS_START_S
+        trial = ray.remote(lambda: None)
+        trials = [trial.options(**self._options(slot)).remote() for slot in {s for slots in self._slots for s in slots}]
+        try:
+            ray.get(trials, timeout=timeout_s)
+        except ray.exceptions.RayError as error:
+            raise RunError(
+                f"Ray did not start a worker process within {timeout_s:g} s; see raylet.err in its logs. {error}"
+            ) from error
+
+    def _options(self, slot: Slot) -> dict[str, Any]:
+        return slot.options() | {"runtime_env": {"env_vars": self._environment}}
+
     def _survey(self, workers_on_machine: int) -> Device:
         """The controller's machine may have none of the devices."""
         slot = self._slots[0][0]
         hardware = "cpu" if slot.resource == "CPU" else self._config.hardware
         if self._is_private or (hardware == "cpu" and slot.node == ray.get_runtime_context().get_node_id()):
             return find_device(hardware, workers_on_machine)
-        task: Any = ray.remote(max_calls=1)(find_device).options(
-            **slot.options(), runtime_env={"env_vars": self._environment}
-        )
+        task: Any = ray.remote(max_calls=1)(find_device).options(**self._options(slot))
         try:
             return ray.get(task.remote(hardware, workers_on_machine), timeout=self._config.trainer.stall_timeout_s)
         except ray.exceptions.RayError as error:

@@ -43,6 +43,7 @@ class RayWorkers:
         self._setup, self._environment, self._settings = setup, environment, setup.config.trainer
         self._nodes = {slot: slot.node for slot in {*learner_slots, *engine_slots}}
         self._workers_on = Counter(self._nodes[slot] for slot in learner_slots + engine_slots)
+        self._is_one_machine = len(self._workers_on) == 1
         self._learner_slots, self._engine_slots = learner_slots, engine_slots
         self._learners = [self._create(f"Learner {rank}", slot) for rank, slot in enumerate(learner_slots)]
         self._engines = [self._create(f"Engine {index}", slot) for index, slot in enumerate(engine_slots)]
@@ -63,7 +64,9 @@ class RayWorkers:
 
     async def start(self) -> None:
         first, size = self._learners[0], len(self._learners)
-        rendezvous = await first.call("host_rendezvous", size) if self._setup.plan.sharding else None
+        rendezvous = (
+            await first.call("host_rendezvous", size, self._is_one_machine) if self._setup.plan.sharding else None
+        )
         learners = (
             learner.call("start", rank, rendezvous, not self._engines, self._workers_on[self._nodes[slot]])
             for rank, (learner, slot) in enumerate(zip(self._learners, self._learner_slots, strict=True))
@@ -147,7 +150,7 @@ class RayWorkers:
             return False
         if not self._has_channel:
             members = [self._learners[0], *engines]
-            rendezvous = await members[0].call("host_rendezvous", len(members))
+            rendezvous = await members[0].call("host_rendezvous", len(members), self._is_one_machine)
             await gather(*(member.call("join_channel", rendezvous, rank) for rank, member in enumerate(members)))
             self._has_channel = True
         sending = gather(*(learner.call("send_weights") for learner in self._learners))
