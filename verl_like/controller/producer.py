@@ -122,8 +122,8 @@ class Producer:
     def _on_done(self, task: asyncio.Task[None]) -> None:
         self._note_idle_time()
         self._running.remove(task)
-        if not task.cancelled():
-            self._failure = self._failure or task.exception()
+        if not task.cancelled() and (failure := task.exception()):
+            self._failure = self._failure or failure
         self._start_groups()
         self._changed.set()
 
