@@ -35,20 +35,22 @@ def controller_cost() -> None:
 def async_against_synchronous() -> None:
     timing = Timing()
     print(f"\nSimulated, with responses of up to 4,096 tokens and {timing}\n")
-    print("| GPUs | Synchronous step | Async step | Speed-up | Learners idle | Engine rows idle | Mean lag |")
-    print("|---" * 7 + "|")
-    for gpus in (8, 32, 128, 512):
+    print(
+        "| GPUs | Staleness | Synchronous step | Async step | Speed-up | Learners idle | Engine rows idle | Mean lag |"
+    )
+    print("|---" * 8 + "|")
+    for gpus, staleness in ((8, 0.1), (8, 1), (8, 3), (32, 3), (128, 3), (512, 3)):
         size, half = 8 * gpus, gpus // 2
         work = {"data.train_batch_size": size, "actor.ppo_mini_batch_size": size // 4, "data.max_response_length": 4096}
         in_turn = mean(run(work | {"trainer.total_training_steps": 3}, gpus, 0, timing), "timing_s/step")
-        overlap = {"rollout.n_gpus_per_node": half, "async_training.staleness_threshold": 3}
+        overlap = {"rollout.n_gpus_per_node": half, "async_training.staleness_threshold": staleness}
         # Left out: the steps that fill the queue, and those that empty it.
         lines = run(work | overlap | {"trainer.total_training_steps": 16}, half, half, timing)[4:-4]
         at_once = mean(lines, "timing_s/step")
         decoding_s = 16 * size * mean(lines, "response_length/mean") * timing.token_s / (half * timing.rows_per_engine)
         print(
-            f"| {gpus} | {in_turn:.0f} s | {at_once:.0f} s | {in_turn / at_once:.2f}x "
-            f"| {mean(lines, 'timing_s/gen') / at_once:.1%} | {1 - decoding_s / at_once:.1%} "
+            f"| {gpus} | {staleness} | {in_turn:.0f} s | {at_once:.0f} s | {in_turn / at_once:.2f}x "
+            f"| {1 - mean(lines, 'timing_s/update_actor') / at_once:.1%} | {1 - decoding_s / at_once:.1%} "
             f"| {mean(lines, 'fully_async/lag/mean'):.1f} |",
             flush=True,
         )

@@ -183,7 +183,15 @@ def simulate(
         Prompts(num_rows, timing.prompt_tokens),
         Prompts(validation_rows, timing.prompt_tokens) or None,
     )
-    job = Job(config, None, prompts, validation, layout, SEVEN_B, MemoryPlan("bfloat16", 1, 1, False, 1, 0))
+    job = Job(
+        config,
+        None,
+        prompts,
+        validation,
+        layout,
+        SEVEN_B,
+        MemoryPlan("bfloat16", 1, 1, False, timing.rows_per_engine, 0),
+    )
     folder, executor = RunFolder(config), StandInExecutor(layout, lambda job: make_workers(job, timing))
     console = Console(config.trainer.model_copy(update={"logger": ()}), 0, 0)
     with folder.locked(), contextlib.closing(new_loop()) as loop:

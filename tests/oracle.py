@@ -66,7 +66,7 @@ def correct(x, mask, settings):
 class Oracle:
     """`groups` is a list of `(prompt ids, [(response ids, score), ...], greedy score)`."""
 
-    def __init__(self, model, reference, config, groups, engine_noise=0.0):
+    def __init__(self, model, reference, config, groups, engine_noise=0.0, rollout=None):
         self.model, self.config, self.width = model.eval(), config, config.data.max_response_length
         self.rows = [(prompt, ids) for prompt, responses, _ in groups for ids, _ in responses]
         self.group_of = torch.tensor([g for g, (_, responses, _) in enumerate(groups) for _ in responses])
@@ -75,6 +75,7 @@ class Oracle:
         with torch.no_grad():
             self.old, self.ref = self.forward(model, everything)[0], self.forward(reference.eval(), everything)[0]
         self.rollout = self.old + engine_noise * torch.randn(self.old.shape, generator=torch.Generator().manual_seed(0))
+        self.rollout = self.rollout if rollout is None else rollout
         self.weights, self.bypasses = torch.ones_like(self.old), config.algorithm.rollout_correction.bypass_mode
         if self.bypasses:
             self.old = self.rollout

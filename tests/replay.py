@@ -142,11 +142,13 @@ class Replay:
             )
         return model
 
-    def run(self):
+    def run(self, fetches=1):
         async def step():
             await self.worker.begin_step(0)
-            assert not await self.consumer.receive(self.groups)
-            return await self.consumer.train(self.groups, 0, self.config.actor.optim.lr, Stopwatch())
+            for fetch in range(fetches):
+                assert not await self.consumer.receive(self.groups)
+                metrics = await self.consumer.train(self.groups, fetch, self.config.actor.optim.lr, Stopwatch())
+            return metrics
 
         return asyncio.run(step())
 

@@ -1,8 +1,11 @@
 """The real controller under random delays and faults. Its workers are stand-ins, on a virtual clock."""
 
 import asyncio
+import contextlib
 import dataclasses
+import json
 import random
+import re
 import tempfile
 from collections import Counter
 
@@ -13,7 +16,7 @@ from hypothesis import strategies as st
 from benchmarks.stand_ins import StandInWorkers, Timing, simulate
 from verl_like.config.load import load_config
 from verl_like.controller.checkpoints import latest_checkpoint
-from verl_like.errors import WorkerFailure
+from verl_like.errors import RewardError, WorkerFailure
 from verl_like.records import Reward
 from verl_like.storage import as_path
 
@@ -57,6 +60,13 @@ class Faulty(StandInWorkers):
         learner.begin_step, learner.receive, learner.update = begin_step, lossy_receive, noting_update
 
     async def run_group(self, task):
+        if self.rng.random() < self.rate / 20:
+            raise RewardError("Too many rewards failed.")
+        if task.is_validation:
+            first_version = self.version
+            await asyncio.sleep(self.rng.paretovariate(0.7))
+            assert self.version == first_version
+            return await super().run_group(task)
         self.outstanding.add(task.id)
         self.history["most held"] = max(self.history["most held"], len(self.outstanding))
         while self.rng.random() < self.rate:  # its engine dies, and it starts again
@@ -91,15 +101,25 @@ def test_no_deadlock_no_prompt_lost_or_repeated_and_lag_and_memory_bounded(
     history, rng, size = {"steps": {}, "most held": 0}, random.Random(seed), 2 * fetches * batches
     timing = dataclasses.replace(TIMING, token_s=TIMING.token_s / engine_speed)
     with tempfile.TemporaryDirectory() as folder:
-        recovery = "trainer.save_freq=2", "trainer.max_restarts=1000", "algorithm.filter_groups.enable=true"
-        config = configure(folder, {"async_training": overlap}, *recovery)
-        lines = simulate(config, 1, 1, timing, make_workers=lambda *job: Faulty(*job, rng, rate, history), num_rows=600)
+        recovery = (
+            "trainer.save_freq=2",
+            "trainer.max_restarts=1000",
+            "algorithm.filter_groups.enable=true",
+            "trainer.test_freq=3",
+        )
+        config = configure(folder, {"async_training": overlap, "trainer.val_before_train": False}, *recovery)
+        lines, make_workers = None, lambda *job: Faulty(*job, rng, rate, history)
+        while lines is None:
+            with contextlib.suppress(RewardError):  # the user runs it again
+                lines = simulate(config, 1, 1, timing, make_workers=make_workers, num_rows=600, validation_rows=1)
         fates = latest_checkpoint(as_path(folder)).state.fates
 
-    assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1)) and len(lines) >= STEPS
     trained = Counter(group.id for groups in history["steps"].values() for group in groups)
     assert set(trained.values()) == {1} and len(trained) == STEPS * size
-    assert "?" not in fates and set(trained) == {draw for draw, fate in enumerate(fates) if fate == "T"}
+    assert ("?" not in fates or len(lines) > STEPS) and set(trained) == {
+        draw for draw, fate in enumerate(fates) if fate == "T"
+    }
     for step, groups in history["steps"].items():
         outcomes = [outcome for group in groups for outcome in group.outcomes]
         assert max(step - 1 - outcome.oldest_version for outcome in outcomes) <= (max_lag if staleness else 0)
@@ -134,23 +154,54 @@ def test_a_long_validation_has_one_version_and_does_not_stall_the_learner(tmp_pa
     config = configure(
         tmp_path,
         "async_training={staleness_threshold:2,trigger_parameter_sync_step:1,require_batches:2}",
-        "trainer={test_freq:5,val_before_train:false,total_training_steps:10}",
+        "trainer={save_freq:1,test_freq:5,val_before_train:false,total_training_steps:10}",
     )
-    timing = dataclasses.replace(TIMING, train_tokens_per_s=200)
-    lines = simulate(config, 1, 1, timing, make_workers=SlowValidation, validation_rows=2)
+    timing = dataclasses.replace(TIMING, train_tokens_per_s=200, rows_per_engine=256)
+    lines = simulate(config, 1, 1, timing, make_workers=SlowValidation, validation_rows=200)
     assert versions == {(5, 5), (10, 10)}
     assert lines[4]["timing_s/testing"] > 2 * lines[5]["timing_s/step"]
     assert all(line["trainer/idle_ratio"] < 0.01 for line in lines[1:])
     assert [line["step"] for line in lines if "timing_s/testing" in line] == [5, 10]
+    assert all(line["timing_s/save_checkpoint"] == 0 for line in lines)
+    assert json.loads((tmp_path / "global_step_5/manifest.json").read_text())["validation_score"] > 0
 
 
-@pytest.mark.parametrize(
-    ("train_speed", "advice"), [(60, "7 devices for training and 1 for"), (1e5, "1 devices for training and 7 for")]
-)
-def test_the_run_says_which_split_would_be_faster(tmp_path, caplog, train_speed, advice):
-    config = configure(tmp_path, "async_training.staleness_threshold=1", "actor.ppo_mini_batch_size=16")
-    simulate(config, 4, 4, dataclasses.replace(TIMING, train_tokens_per_s=train_speed))
-    assert caplog.text.count("would be about") == 1 and advice in caplog.text
+@pytest.mark.parametrize("train_speed", [300, 20_000])
+def test_the_split_that_the_run_advises_is_faster(tmp_path, caplog, train_speed):
+    def step_seconds(learners, engines):
+        config = configure(
+            tmp_path / str(learners), "async_training.staleness_threshold=2", "actor.ppo_mini_batch_size=32"
+        )
+        lines = simulate(config, learners, engines, dataclasses.replace(TIMING, train_tokens_per_s=train_speed))
+        return sum(line["timing_s/step"] for line in lines)
+
+    before = step_seconds(4, 4)
+    ((learners, engines),) = re.findall(r"(\d) devices for training and (\d) for generation", caplog.text)
+    assert step_seconds(int(learners), int(engines)) < before / 1.15
+
+
+def test_a_run_that_waits_for_stragglers_is_advised_more_staleness_and_no_other_split(tmp_path, caplog):
+    simulate(configure(tmp_path, "async_training.enable=true", "rollout.n=16"), 4, 4, Timing())
+    assert "higher async_training.staleness_threshold" in caplog.text and "devices for training" not in caplog.text
+
+
+@pytest.mark.parametrize("overlap", ["async_training.enable=true", "async_training=one_step"])
+@pytest.mark.parametrize("first_bad_draw", [19, 22, 30])
+def test_failing_rewards_keep_all_that_was_trained_and_the_rerun_trains_the_rest(tmp_path, overlap, first_bad_draw):
+    class Failing(StandInWorkers):
+        async def run_group(self, task):
+            group = await super().run_group(task)
+            if task.id >= first_bad_draw:
+                await asyncio.sleep(20)
+                raise RewardError("Too many rewards failed.")
+            return group
+
+    config = configure(tmp_path, overlap, "data.train_batch_size=8", "trainer.total_epochs=1")
+    with pytest.raises(RewardError):
+        simulate(config, 1, 1, TIMING, make_workers=Failing, num_rows=32)
+    assert latest_checkpoint(tmp_path).state.fates.count("T") > first_bad_draw - 9
+    simulate(config, 1, 1, TIMING, num_rows=32)
+    assert latest_checkpoint(tmp_path).state.fates == "T" * 32
 
 
 def test_one_step_off_policy_and_the_length_of_a_run(tmp_path):

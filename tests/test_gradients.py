@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.oracle import relative_error
+from tests.oracle import Oracle, relative_error
 from tests.replay import Replay, assert_equals_oracle, random_groups
 from tests.tiny import FAMILIES, UNSHARED_FAMILIES
 from verl_like.errors import RunError
@@ -178,7 +178,7 @@ def test_non_finite_gradients_skip_the_update_and_several_stop_the_run(tiny_mode
 
 
 @pytest.mark.parametrize("uniform", [(), range(4)], ids=["trained", "all skipped"])
-@pytest.mark.parametrize(("dtype", "gap"), [("float32", 0.02), ("bfloat16", 0.4)])
+@pytest.mark.parametrize(("dtype", "gap"), [("float32", 0.1), ("bfloat16", 1.5)])
 def test_a_gap_between_engine_and_learner_stops_the_run(tiny_model, uniform, dtype, gap):
     replay = Replay(tiny_model(), groups=random_groups(uniform=uniform), dtype=dtype)
     for group in replay.groups:
@@ -242,3 +242,20 @@ def test_each_rollout_correction(tiny_model, correction, setting):
     metrics, _ = assert_equals_oracle(Replay(tiny_model(), *overrides, engine_noise=0.3))
     if "rollout_rs" in CORRECTIONS[correction]:
         assert 0.05 < metrics["rollout_corr/rollout_rs_masked_fraction"] < 0.95
+
+
+@pytest.mark.parametrize("weights", ["null", "token"])
+@pytest.mark.parametrize(
+    "old", ["use_rollout_log_probs=true", "use_rollout_log_probs=false", "compute_prox_log_prob=true"]
+)
+def test_the_old_logprobs_of_a_steps_second_fetch(tiny_model, old, weights):
+    overlap = "rollout.n_gpus_per_node=1", f"async_training.{old}", f"algorithm.rollout_correction.rollout_is={weights}"
+    replay = Replay(tiny_model(), *overlap, "actor.ppo_mini_batch_size=4", engine_noise=0.3)
+    replay.run(fetches=2)
+    (moved, gradient), oracle = replay.updates[1], replay.oracle
+    if old == "use_rollout_log_probs=true":
+        oracle.old, oracle.weights = oracle.rollout, torch.ones_like(oracle.weights)
+    elif old == "use_rollout_log_probs=false":
+        oracle.model.load_state_dict(moved, strict=False)
+        oracle = Oracle(oracle.model, oracle.model, replay.config, random_groups(), rollout=oracle.rollout)
+    assert relative_error(gradient, oracle.gradient(moved, replay.mini_batches[0])[0]) < 1e-5

@@ -201,5 +201,12 @@ def test_a_submitted_job_spans_two_machines_and_survives_a_stop_and_the_loss_of_
         assert open_checkpoint(out / f"global_step_{steps}").state.fates == "T" * 4 * steps
         trained = Counter(row["group"] for file in out.with_name("dumps").glob("*.jsonl") for row in read_lines(file))
         assert trained == dict.fromkeys(range(4 * steps), 4)
+
+        # With a CPU on each machine, the engine gets its weights over the cable.
+        settings |= {"trainer.nnodes": 1, "actor.fsdp_config.fsdp_size": 1, "rollout.n_gpus_per_node": 1}
+        settings["trainer.total_training_steps"] += 2
+        submit("third")
+        wait_until(lambda: "The trained model is in" in log("third"))
+        assert read_lines(out / "metrics.jsonl")[-1]["training/rollout_logprobs_diff_mean"] < 1e-4
         for machine in machines:
             machine.send_signal(signal.SIGKILL)

@@ -1,5 +1,6 @@
 """Whole runs on real Ray and gloo, with CPU workers."""
 
+import asyncio
 import itertools
 import os
 import signal
@@ -136,6 +137,23 @@ def test_groups_lost_with_their_engine_after_they_finished_are_redone(cluster, s
     train(actual := dumping(settings, "ray") | SEPARATE)
     assert "Replacing it" in caplog.text and "Restarting" not in caplog.text
     assert_equal_runs(actual, expected)
+
+
+def test_a_hung_engine_is_replaced(cluster, settings, monkeypatch, caplog):
+    call, hung = Worker.call, []
+
+    async def hang_one(self, method, *arguments, **keywords):
+        if method == "start_groups" and self.name == "Engine 1" and not hung:
+            hung.append(self)
+            self.timeout_s = 10
+        if method == "finish_group" and self in hung:
+            await asyncio.Event().wait()
+        return await call(self, method, *arguments, **keywords)
+
+    monkeypatch.setattr(Worker, "call", hang_one)
+    train(settings := dumping(settings, "ray") | {"rollout.n_gpus_per_node": 2})
+    assert "Engine 1 finished no group in 5 s. Replacing it" in caplog.text
+    assert_each_prompt_trained_once(settings, 3)
 
 
 def test_a_killed_learner_restarts_the_workers_from_the_last_checkpoint(cluster, settings, tmp_path, caplog):

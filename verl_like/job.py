@@ -96,6 +96,8 @@ def describe(job: Job) -> str:
         f"{'with' if memory.recompute else 'no'} recomputation",
         "folder": config.trainer.default_local_dir,
     }
+    if config.algorithm.rollout_correction.rollout_is and not config.uses_importance_weights:
+        rows["note"] = "rollout_is has no effect, since the PPO ratio is already against the engine's log-probs"
     return "\n".join(["Plan", *(f"  {name:<10} {hide_secrets(text)}" for name, text in rows.items())])
 
 

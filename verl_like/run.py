@@ -16,7 +16,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from verl_like.cluster.executors import open_executor, with_lasting_outputs
 from verl_like.config.schema import Config
 from verl_like.controller.checkpoints import checkpoint_folders
-from verl_like.controller.resume import check_disk, find_start, run_identity
+from verl_like.controller.resume import check_disk, find_start, last_step_of, run_identity
 from verl_like.controller.run_folder import RunFolder
 from verl_like.controller.signals import StopRequest
 from verl_like.controller.supervisor import Supervisor
@@ -57,7 +57,7 @@ def run(config: Config, reward: Callable[..., Any] | None = None) -> Result:
 
         stop = StopRequest()
         stack.enter_context(stop.on_signals())
-        with contextlib.closing(Console(config.trainer, state.step, job.last_step(state.ledger_first_step))) as console:
+        with contextlib.closing(Console(config.trainer, state.step, last_step_of(job, state))) as console:
             try:
                 _run_to_end(Supervisor(executor, folder, console, stop).run(job, state, checkpoint))
             except RunError:

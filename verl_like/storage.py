@@ -29,9 +29,8 @@ class Folder:
         return self._location
 
     def read(self, name: str, start: int, end: int) -> bytes:
-        with (as_path(self._location) / name).open("rb") as stream:
-            stream.seek(start)
-            return stream.read(end - start)
+        file = UPath(self._location) / name
+        return file.fs.cat_file(file.path, start, end)
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:

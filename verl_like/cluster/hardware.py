@@ -45,9 +45,19 @@ def share_cores(workers_on_machine: int) -> None:
     torch.set_num_threads(max(cores // workers_on_machine, 1))
 
 
+def select_device(assigned: list[str]) -> None:
+    """Ray hides the other GPUs from a worker, unless it has been told not to."""
+    if assigned and torch.cuda.device_count() > 1:
+        visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+        torch.cuda.set_device(visible.split(",").index(assigned[0]) if visible else int(assigned[0]))
+
+
 def spare_host_memory() -> int:
     memory = psutil.virtual_memory()
-    return memory.available if _host_memory() == memory.total else _host_memory() - psutil.Process().memory_info().rss
+    if (limit := _host_memory()) == memory.total:
+        return memory.available
+    used = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
+    return limit - int(used["anon"]) - int(used["shmem"])
 
 
 def _host_memory() -> int:

@@ -38,10 +38,10 @@ class Host:
 
     def add_engine(self) -> TorchEngine:
         if self._rank is not None and self._plan.sharding is None:
-            model = self.learner.model
+            self.engine_model = self.learner.model
         else:
-            model = load_for_generation(self._config, self._files, self.dtype, self.device)
-        self.engine = TorchEngine(model, self._plan.max_num_seqs, self._plan.token_budget)
+            self.engine_model = load_for_generation(self._config, self._files, self.dtype, self.device)
+        self.engine = TorchEngine(self.engine_model, self._plan.max_num_seqs, self._plan.token_budget)
         return self.engine
 
     async def refresh_engine(self, version: int) -> None:

@@ -68,6 +68,8 @@ def _async_problems(config: Config) -> Iterator[str]:
     algorithm, overlap = config.algorithm, config.async_training
     if config.fetch_size == 0:
         yield "data.train_batch_size=0 is only for async training with async_training.require_batches."
+    if algorithm.rollout_correction.loss_type == "reinforce" and not algorithm.rollout_correction.bypass_mode:
+        yield "algorithm.rollout_correction.loss_type=reinforce needs bypass_mode=true."
     if not overlap.enable:
         if config.rollout.total_rollout_steps:
             yield "rollout.total_rollout_steps is for async training. Use trainer.total_training_steps."

@@ -92,7 +92,7 @@ def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_promp
         lora = "" if config.model.uses_lora else ", or train with LoRA, such as model.lora_rank=16"
         raise ConfigError(
             f"Weights and optimizer state take {resident / GIB:.1f} GiB a device, and each has "
-            f"{device.memory_bytes / GIB:.1f}. Use more devices or a smaller model{lora}."
+            f"{device.memory_bytes / GIB:.1f}. Use more devices or actor.fsdp_config.param_offload=true{lora}."
         )
     free, longest = max(usable - resident, 0), longest_prompt + config.data.max_response_length
 

@@ -31,6 +31,8 @@ class TrainerState:
     ledger_first_step: int
     """The step at which the ledger began, if the data changed on the way."""
     kl_coef: float
+    missed_fetches: int = 0
+    """Those that steps cut short by a stop did not make. The run makes up for them at its end."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,11 @@ def commit(
     write_atomically(folder.parent / LATEST, str(state.step))
 
 
+def set_validation_score(folder: AnyPath, score: float | None) -> None:
+    manifest = json.loads((folder / MANIFEST).read_text())
+    write_atomically(folder / MANIFEST, json.dumps(manifest | {"validation_score": score}, indent=1))
+
+
 def delete(folder: AnyPath) -> None:
     if (folder / MANIFEST).exists():
         (folder / UNFINISHED).touch()
@@ -117,7 +124,7 @@ def delete(folder: AnyPath) -> None:
         folder.rmdir()
 
 
-def prune(root: AnyPath, max_to_keep: int | None) -> None:
+def prune(root: AnyPath, max_to_keep: int | None, being_validated: AnyPath) -> None:
     """Keeps the newest checkpoint, the best-validated one, and the last `max_to_keep` that `save_freq` asked for."""
     manifests = {}
     for folder in checkpoint_folders(root).values():
@@ -126,6 +133,6 @@ def prune(root: AnyPath, max_to_keep: int | None) -> None:
     scheduled = [folder for folder, manifest in manifests.items() if manifest["scheduled"]]
     scores = {folder: score for folder, m in manifests.items() if (score := m["validation_score"]) is not None}
     best = max(reversed(scores), key=scores.__getitem__, default=None)
-    for folder in set(list(manifests)[:-1]) - {best, *scheduled[-(max_to_keep or 0) :]}:
+    for folder in set(list(manifests)[:-1]) - {best, being_validated, *scheduled[-(max_to_keep or 0) :]}:
         if not (folder / KEEP).exists():
             delete(folder)

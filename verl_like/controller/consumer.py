@@ -79,7 +79,8 @@ class Consumer:
         with timed("old_log_prob"):
             # While the weights are the old ones, an update's own forward pass gives its old log-probs.
             has_moved = config.async_training.compute_prox_log_prob and fetch % config.fetches_per_step > 0
-            if later := sorted(set(ids) - set([] if has_moved else _ids(updates[0]))):
+            later = sorted(set(ids) - set([] if has_moved else _ids(updates[0])))
+            if later and not (config.bypasses_old_logprobs or self._corrects or config.algorithm.use_kl_in_reward):
                 await self._all(lambda worker: worker.score_old(later))
             if not has_gradient:
                 await self._all(lambda worker: worker.probe(ids[0]))
@@ -89,7 +90,7 @@ class Consumer:
         stats = await self._release(ids)
 
         if stats.num_fresh_tokens:
-            check_logprob_gap(stats.fresh_logprob_gap / stats.num_fresh_tokens, self._dtype)
+            check_logprob_gap(stats.fresh_logprob_gap / stats.num_fresh_tokens, stats.num_fresh_tokens, self._dtype)
         size = self._size(groups)
         return {
             **step_metrics.of_rewards(groups, returns, advantages),

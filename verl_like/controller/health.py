@@ -13,8 +13,9 @@ MAX_LOGPROB_GAP = {"float32": 0.01, "bfloat16": 0.25}
 MAX_SKIPPED_UPDATES = 3
 
 
-def check_logprob_gap(gap: float, dtype: str) -> None:
-    if gap > MAX_LOGPROB_GAP[dtype]:
+def check_logprob_gap(gap: float, num_tokens: int, dtype: str) -> None:
+    # A mean over a few tokens is noisier.
+    if gap > MAX_LOGPROB_GAP[dtype] * max(64 / num_tokens, 1) ** 0.5:
         raise RunError(
             f"Engine and learner disagree: their log-probs for the same tokens differ by {gap:.3g} on average, and "
             f"rounding in {dtype} explains at most {MAX_LOGPROB_GAP[dtype]}. Likely causes: the engine has stale "
@@ -71,22 +72,31 @@ class UniformRewardWatch:
 
 
 class SplitAdvisor:
-    """Speaks once, if dividing the devices otherwise between engines and learners would be clearly faster."""
+    """Speaks once, if more staleness or another split between engines and learners would be clearly faster."""
 
-    STEPS_TO_WATCH, WORTHWHILE_GAIN = 4, 1.15
+    STEPS_TO_WATCH, WORTHWHILE_GAIN, BUSY = 4, 1.15, 0.8
 
     def __init__(self, num_learners: int, num_engines: int) -> None:
         self._split = num_learners, num_engines
         self._busy: list[tuple[float, float]] = []
 
-    def observe(self, trainer_idle: float, engines_idle: float) -> None:
+    def observe(self, trainer_idle: float, engine_occupancy: float) -> None:
         if len(self._busy) > self.STEPS_TO_WATCH:
             return
-        self._busy.append((1 - trainer_idle, 1 - engines_idle))
+        self._busy.append((1 - trainer_idle, engine_occupancy))
         if len(self._busy) <= self.STEPS_TO_WATCH:
             return
-        # The first step has nothing queued yet. Each side is taken to scale with its devices.
-        training, generating = (sum(busy[side] for busy in self._busy[1:]) * self._split[side] for side in (0, 1))
+        # The first step has nothing queued yet.
+        busy = [sum(shares[side] for shares in self._busy[1:]) / self.STEPS_TO_WATCH for side in (0, 1)]
+        if max(busy) < self.BUSY:
+            logger.warning(
+                "The learners are busy %.0f%% of the time and the engines are %.0f%% full, so both wait for the "
+                "longest responses. A higher async_training.staleness_threshold, within max_lag, may be faster.",
+                *(100 * share for share in busy),
+            )
+            return
+        # Each side is taken to scale with its devices.
+        training, generating = (share * devices for share, devices in zip(busy, self._split, strict=True))
         total = sum(self._split)
         times = {learners: max(training / learners, generating / (total - learners)) for learners in range(1, total)}
         best = min(times, key=times.__getitem__)

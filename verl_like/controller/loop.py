@@ -11,6 +11,7 @@ from verl_like.controller.health import SplitAdvisor
 from verl_like.controller.metrics import Metrics, Stopwatch
 from verl_like.controller.producer import Producer
 from verl_like.controller.recorder import Recorder
+from verl_like.controller.resume import last_step_of
 from verl_like.controller.signals import StopRequest
 from verl_like.controller.workers import Workers
 from verl_like.errors import CheckpointError, Diverged, Starved, WorkerFailure
@@ -26,7 +27,8 @@ class Controller:
         self._job, self._config, self._workers, self._recorder, self._stop = job, job.config, workers, recorder, stop
         self.state = state
         """As of the last finished step."""
-        self._last_step = job.last_step(state.ledger_first_step)
+        self._last_step = last_step_of(job, state)
+        self._total_fetches = job.last_step(state.ledger_first_step) * job.config.fetches_per_step
         self._consumer = Consumer(workers, job.config, job.memory.dtype, job.attention_length, state.kl_coef)
         self._producer = Producer(
             job, workers.run_group, self._consumer, state.fates, range(state.step, self._last_step)
@@ -58,19 +60,23 @@ class Controller:
         """None if the prompts have run out, or the run was asked to stop. Either can also cut a step short."""
         config, version, timed = self._config, self.state.step, Stopwatch()
         fetches, trained, parts = config.fetches_per_step, [], []
+        done = version * fetches - self.state.missed_fetches
         with timed("step"):
             await self._workers.on_learners(lambda worker, _: worker.begin_step(version))
-            for fetch in range(version * fetches, (version + 1) * fetches):
+            for index in range(min(fetches, self._total_fetches - done)):
                 with timed("gen"):
                     if not (groups := await self._stop.unless_stopped(self._producer.next_batch())):
                         break
                 self._is_between_steps = False
                 await self._workers.begin_training()
-                lr = learning_rate(fetch, self._last_step * fetches, config.actor.optim)
-                parts.append(await self._consumer.train(groups, fetch, lr, timed))
+                lr = learning_rate(done + index, self._total_fetches, config.actor.optim)
+                parts.append(await self._consumer.train(groups, version * fetches + index, lr, timed))
                 trained += groups
             if not trained:
                 return None
+            missed = min(fetches, self._total_fetches - done) - len(parts) if self._stop.is_requested else 0
+            self.state = dataclasses.replace(self.state, missed_fetches=self.state.missed_fetches + missed)
+            self._last_step = last_step_of(self._job, self.state)
             await self._finish_step(version + 1, timed)
             dump_groups(config.trainer.rollout_data_dir, version + 1, trained)
         return await self._step_metrics(trained, step_metrics.over_fetches(parts) | timed.metrics)
@@ -85,12 +91,13 @@ class Controller:
                 await self._recorder.finish_validation()
                 if not overlap.partial_rollout:
                     await self._stop.unless_stopped(self._producer.drain())
+        if publishes := publishes and not self._stop.is_requested:
             with timed("update_weights"):
                 await self._workers.publish_weights(step)
         ledger.finish_step(publishes)
         self.state = dataclasses.replace(self.state, step=step, fates=ledger.fates, kl_coef=self._consumer.kl_coef)
         self._is_between_steps = True
-        if overlap.enable:
+        if overlap.enable and not self._stop.is_requested:
             self._producer.start()
 
     async def _close_step(self, metrics: Metrics) -> None:
@@ -100,7 +107,7 @@ class Controller:
     async def _end(self) -> None:
         if self.state.step >= self._last_step:
             return
-        if self._stop.signal_number is None:
+        if not self._stop.is_requested:
             if self.state.step == 0:
                 raise Starved(
                     "The prompts ran out before one step had its groups: nearly all were filtered as uniform, or "
@@ -121,5 +128,5 @@ class Controller:
         if self._config.async_training.enable:
             metrics |= step_metrics.of_staleness(groups, step - 1)
             metrics["trainer/idle_ratio"] = metrics["timing_s/gen"] / seconds
-            self._advisor.observe(metrics["trainer/idle_ratio"], metrics["rollouter/idle_ratio"])
+            self._advisor.observe(metrics["trainer/idle_ratio"], metrics["rollouter/occupancy"])
         return metrics | await self._workers.memory_metrics()

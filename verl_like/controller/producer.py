@@ -43,6 +43,7 @@ class Producer:
         self._counts: Counter[str] = Counter()
         self._num_dropped_since_fetch = 0
         self._idle_s, self._idle_since = 0.0, _now()
+        self._row_s, self._num_rows = 0.0, job.layout.num_engines * job.memory.max_num_seqs
 
     async def next_batch(self) -> list[Group] | None:
         """A fetch's groups in draw order, delivered to the learners. None when the prompts have run out."""
@@ -61,6 +62,8 @@ class Producer:
                 else:
                     batch, self._num_dropped_since_fetch = {}, 0
                     return groups
+            if self._failure is not None:
+                raise self._failure
             return None
         finally:
             for draw in batch:  # so that they do not count as trained
@@ -93,6 +96,7 @@ class Producer:
             metrics["train/num_gen_batches"] = math.ceil(counts["drawn"] / self._round_size)
         if self._config.async_training.enable:
             metrics["rollouter/idle_ratio"] = min(idle_s / step_s, 1)
+            metrics["rollouter/occupancy"], self._row_s = min(self._row_s / self._num_rows / step_s, 1), 0.0
         return metrics
 
     async def _wait(self) -> None:
@@ -133,7 +137,11 @@ class Producer:
         self._idle_since = now
 
     async def _produce(self, task: GroupTask) -> None:
+        started = _now()
         group = await self._run_group(task)
+        # A group holds its rows for about as long as their shares of its longest response.
+        lengths = [outcome.num_tokens for outcome in group.outcomes]
+        self._row_s += (_now() - started - group.reward_s) * sum(lengths) / max(lengths)
         self._counts["errors"] += sum(outcome.reward.error is not None for outcome in group.outcomes)
         lacks_baseline = group.greedy is not None and group.greedy.reward.score is None
         if len(group.scored) < min(2, len(group.outcomes)) or lacks_baseline:

@@ -16,6 +16,8 @@ from verl_like.job import Job
 from verl_like.tracking.console import Console
 from verl_like.tracking.dumps import dump_groups
 
+LAST_SAVE_S = 60
+
 
 class Recorder:
     def __init__(
@@ -50,38 +52,32 @@ class Recorder:
         await self._saver.check()
         if not self.is_validating:
             await self.finish_validation()
-        score = asyncio.get_running_loop().create_future()
-        try:
-            if not self.is_validation_due(state.step, is_last):
-                score.set_result(None)
-            elif self._job.config.async_training.enable and not is_last:
-                self._validation = asyncio.create_task(self._validate_and_log(state.step))
-                self._validation.add_done_callback(
-                    lambda task: score.set_result(
-                        None if task.cancelled() or task.exception() else core_score(task.result())
-                    )
-                )
-            else:
+        is_due = self.is_validation_due(state.step, is_last) and not self._stop.is_requested
+        in_background = is_due and self._job.config.async_training.enable and not is_last
+        if is_due and not in_background:
+            try:
                 metrics = metrics | (await self._stop.unless_stopped(self._validate(state.step)) or {})
-                score.set_result(core_score(metrics))
-        except Exception:
-            self._log(state.step, metrics)
-            raise
-        await self._save_and_log(state, metrics, score, is_last)
+            except Exception:
+                self._log(state.step, metrics)
+                raise
+        await self._save_and_log(state, metrics, is_last)
+        if in_background:
+            self._validated_step = state.step
+            self._saver.expect_score(state.step)
+            self._validation = asyncio.create_task(self._validate_and_log(state.step))
 
     async def save_now(self, state: TrainerState) -> None:
         await self._cancel_validation()
-        await self._save_and_log(state, {}, asyncio.ensure_future(asyncio.sleep(0)), is_urgent=True)
+        await self._save_and_log(state, {}, is_urgent=True)
 
     async def close(self) -> None:
         """On the way out, for whatever reason. A save that is under way may be the last good one."""
         await self._cancel_validation()
-        with contextlib.suppress(RunError):
-            await self._saver.finish()
+        # After a rank's failure the others may be stuck in a collective call, and never answer.
+        with contextlib.suppress(RunError, asyncio.TimeoutError):
+            await asyncio.wait_for(self._saver.finish(), LAST_SAVE_S)
 
-    async def _save_and_log(
-        self, state: TrainerState, metrics: Metrics, score: asyncio.Future[float | None], is_urgent: bool
-    ) -> None:
+    async def _save_and_log(self, state: TrainerState, metrics: Metrics, is_urgent: bool) -> None:
         """Logs between the start of a checkpoint and its commit, so that no checkpoint is ahead of the log."""
         timed, saves = Stopwatch(), self._saver.is_due(state.step, is_urgent)
         if saves:
@@ -89,7 +85,7 @@ class Recorder:
                 await self._saver.begin(state.step, in_background=not is_urgent)
         self._log(state.step, metrics | timed.metrics)
         if saves:
-            self._saver.commit_when_written(state, score)
+            self._saver.commit_when_written(state, core_score(metrics))
         if is_urgent:
             await self._saver.finish()
 
@@ -104,6 +100,7 @@ class Recorder:
 
     async def _validate_and_log(self, step: int) -> Metrics:
         self._log(step, metrics := await self._validate(step))
+        self._saver.add_score(step, core_score(metrics))
         return metrics
 
     async def _cancel_validation(self) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,14 +87,18 @@ def find_start(job: Job, run_folder: AnyPath, identity: dict[str, Any]) -> tuple
         )
     logger.info("Resuming from %s%s", checkpoint.folder, f", with changes:{differences}" if changed else ".")
     if set(changed) & set(PROMPT_ORDER):
-        state = dataclasses.replace(state, fates="", ledger_first_step=state.step)
+        state = dataclasses.replace(state, fates="", ledger_first_step=state.step, missed_fetches=0)
     if any(name.startswith("algorithm.kl_ctrl.") for name in changed):
         state = dataclasses.replace(state, kl_coef=kl_control.kl_coef)
     return state, checkpoint
 
 
+def last_step_of(job: Job, state: TrainerState) -> int:
+    return job.last_step(state.ledger_first_step) + math.ceil(state.missed_fetches / job.config.fetches_per_step)
+
+
 def check_disk(job: Job, run_folder: Path, state: TrainerState, has_checkpoint: bool) -> None:
-    trainer, last_step = job.config.trainer, job.last_step(state.ledger_first_step)
+    trainer, last_step = job.config.trainer, last_step_of(job, state)
     if state.step >= last_step:
         return
     scheduled = last_step // trainer.save_freq - state.step // trainer.save_freq if trainer.save_freq else 0

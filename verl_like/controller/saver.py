@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 
 from verl_like.config.schema import TrainerConfig
 from verl_like.controller import checkpoints
@@ -18,6 +18,7 @@ class Saver:
         self._workers, self._root, self._config = workers, root, config
         self._saved_at = time.monotonic()
         self._folder = self._folder_of(step)
+        self._unscored: AnyPath = None
         self._pending: asyncio.Task[None] | None = None
 
     def is_due(self, step: int, is_urgent: bool) -> bool:
@@ -31,25 +32,41 @@ class Saver:
             checkpoints.mark_unfinished(self._folder)
             await self._workers.start_save(str(self._folder), in_background)
 
-    def commit_when_written(self, state: TrainerState, validation_score: Awaitable[float | None]) -> None:
+    def commit_when_written(self, state: TrainerState, score: float | None) -> None:
         async def commit() -> None:
             with self._explaining_failure():
-                digests, score = await self._workers.finish_save(), await validation_score
-                await asyncio.to_thread(
-                    checkpoints.commit, self._folder, state, digests, self._is_scheduled(state.step), score
-                )
-            await asyncio.to_thread(checkpoints.prune, self._root, self._config.max_actor_ckpt_to_keep)
+                digests, is_scheduled = await self._workers.finish_save(), self._is_scheduled(state.step)
+                await asyncio.to_thread(checkpoints.commit, self._folder, state, digests, is_scheduled, score)
+            await asyncio.to_thread(checkpoints.prune, self._root, self._config.max_actor_ckpt_to_keep, self._unscored)
 
         self._pending = asyncio.create_task(commit())
+
+    def expect_score(self, step: int) -> None:
+        """Its checkpoint may turn out to be the best, so it stays until `add_score`."""
+        self._unscored = self._folder_of(step)
+
+    def add_score(self, step: int, score: float | None) -> None:
+        async def add(earlier: asyncio.Task[None] | None, folder: AnyPath) -> None:
+            if earlier is not None:
+                await earlier
+            if (folder / checkpoints.MANIFEST).exists():
+                checkpoints.set_validation_score(folder, score)
+            if self._unscored == folder:
+                self._unscored = None
+
+        self._pending = asyncio.create_task(add(self._pending, self._folder_of(step)))
 
     async def check(self) -> None:
         if self._pending is not None and self._pending.done():
             await self.finish()
 
     async def finish(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            await pending
+        while (pending := self._pending) is not None:
+            try:
+                await pending
+            finally:
+                if self._pending is pending:  # a score may have been added meanwhile
+                    self._pending = None
 
     def _is_scheduled(self, step: int) -> bool:
         return self._config.save_freq is not None and step % self._config.save_freq == 0

@@ -1,4 +1,7 @@
-"""A first signal asks the run to save and stop. A second one does what it would have done anyway."""
+"""Orderly stops. A first signal asks the run to save and stop, and a second does what it would have done anyway.
+
+Failing rewards and a step that cannot get its groups stop it the same way, since the weights are still sound.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +13,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from verl_like.controller.tasks import cancel_all
-from verl_like.errors import Interrupted
+from verl_like.errors import Interrupted, RewardError, RunError, Starved
 
 T = TypeVar("T")
 
@@ -18,6 +21,7 @@ T = TypeVar("T")
 class StopRequest:
     def __init__(self) -> None:
         self.signal_number: int | None = None
+        self._error: RunError | None = None
         self._wake: Callable[[], object] = lambda: None
 
     @contextlib.contextmanager
@@ -45,7 +49,13 @@ class StopRequest:
         finally:
             restore()
 
+    @property
+    def is_requested(self) -> bool:
+        return self.signal_number is not None or self._error is not None
+
     def raise_if_requested(self, when: str) -> None:
+        if self._error is not None:
+            raise self._error
         if (number := self.signal_number) is not None:
             raise Interrupted(f"Stopped by {signal.Signals(number).name} {when}.", number)
 
@@ -54,9 +64,13 @@ class StopRequest:
         task, loop = asyncio.create_task(work), asyncio.get_running_loop()
         self._wake = lambda: loop.call_soon_threadsafe(task.cancel)
         try:
-            if self.signal_number is None:
+            if not self.is_requested:
                 await asyncio.wait([task])
         finally:
             self._wake = lambda: None
             await cancel_all([task])
-        return None if task.cancelled() else task.result()
+        try:
+            return None if task.cancelled() else task.result()
+        except (RewardError, Starved) as error:
+            self._error = self._error or error
+            return None

@@ -20,12 +20,10 @@ PROMPTS_AT_ONCE = 2048
 async def generate_validation(prompts: PromptSet, workers: Workers, config: Config) -> list[Group]:
     trainer = config.trainer
     groups: list[Group] = []
-    # In async training, a flood of these would keep the learner's groups waiting.
-    window = max(config.fetch_size // 2, 1) if config.async_training.enable else PROMPTS_AT_ONCE
-    for start in range(0, len(prompts), window):
+    for start in range(0, len(prompts), PROMPTS_AT_ONCE):
         tasks = [
             GroupTask(row, prompts[row], True, bool(trainer.validation_data_dir) or row < trainer.log_val_generations)
-            for row in range(start, min(start + window, len(prompts)))
+            for row in range(start, min(start + PROMPTS_AT_ONCE, len(prompts)))
         ]
         running = {asyncio.create_task(workers.run_group(task), name=task.prompt.origin) for task in tasks}
         try:

@@ -53,7 +53,10 @@ class ShardedPolicy:
     def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, meshes: Meshes, *, trains: bool) -> None:
         settings, dtype, self._meshes = config.model, getattr(torch, plan.dtype), meshes
         stored_dtype = torch.float32 if trains and not settings.uses_lora else dtype
-        module, rows = _load_own_rows(config, files, stored_dtype, meshes.shard)
+        on_host = DeviceMesh.from_group(
+            meshes.shard.get_group(), "cpu"
+        )  # with offload, the shard may not fit the device
+        module, rows = _load_own_rows(config, files, stored_dtype, on_host)
         module.requires_grad_(trains)
         self.adapted = add_adapter(module, settings, config.trainer.seed) if settings.uses_lora else None
         self._root: Any = _shard(_Root(module, meshes.device), plan, meshes)

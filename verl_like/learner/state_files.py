@@ -46,7 +46,7 @@ def read_state(folder: Folder, files: Sequence[str], shards: Mapping[str, Shard]
                 raise CheckpointError(f"{name} in {folder} does not fit this model. {ADVICE}")
             start = max(first_row, shard.first_row)
             end = min(first_row + num_rows, shard.first_row + len(shard.tensor))
-            if start < end:
+            if start < end and missing[name] > 0:  # every rank's file has each step count
                 row_bytes = 4 * math.prod(row_shape)
                 offset = data_start + header[name]["data_offsets"][0] - first_row * row_bytes
                 values = np.frombuffer(folder.read(file, offset + start * row_bytes, offset + end * row_bytes), "<f4")

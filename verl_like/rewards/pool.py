@@ -38,9 +38,14 @@ class RewardPool:
     """A context manager: entering starts the workers without waiting for them, and leaving kills them."""
 
     def __init__(
-        self, function_config: RewardFunctionConfig, config: RewardConfig, function: Callable[..., Any] | None = None
+        self,
+        function_config: RewardFunctionConfig,
+        config: RewardConfig,
+        function: Callable[..., Any] | None = None,
+        pools_here: int = 1,
     ) -> None:
         self._config = config
+        self._num_workers = config.num_workers or _default_num_workers(pools_here)
         self._name = reward_identity(function_config, function)
         self._is_builtin = function is None and function_config.path is None
         self._recent_errors: deque[str | None] = deque(maxlen=_MAX_RECENT_REWARDS)
@@ -55,8 +60,7 @@ class RewardPool:
             self._spec = FunctionSpec(PACKAGE_PREFIX + builtin.__name__, "compute_score", {}, is_batch=False)
 
     def __enter__(self) -> "RewardPool":
-        num_workers = self._config.num_workers or _default_num_workers()
-        self._dispatcher = Dispatcher(self._spec, num_workers, self._config.timeout_s)
+        self._dispatcher = Dispatcher(self._spec, self._num_workers, self._config.timeout_s)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -152,7 +156,7 @@ def _pickled(function: Callable[..., Any]) -> bytes:
         ) from error
 
 
-def _default_num_workers() -> int:
+def _default_num_workers(pools_here: int) -> int:
     """Few, because the cores are for the model."""
     num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(num_cores // 4, 1), 8)
+    return min(max(num_cores // 4 // pools_here, 1), 8)

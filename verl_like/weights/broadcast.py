@@ -12,6 +12,10 @@ BUCKET_BYTES = 256 << 20
 Named = tuple[str, Tensor]
 
 
+class BrokenChannel(Exception):
+    """A member of the group is gone."""
+
+
 class Broadcast:
     """The sender is rank 0 of `group`."""
 
@@ -37,8 +41,16 @@ class Broadcast:
 
     def _share(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self._device)
-        self._group.broadcast(tensor, 0).wait()
+        try:
+            self._group.broadcast(tensor, 0).wait()
+        except RuntimeError as error:
+            raise BrokenChannel from error
         return tensor
+
+
+def checksum(weight: Tensor) -> Tensor:
+    """Exact, and of a sample, since it is taken after every update."""
+    return weight.detach().flatten()[::251].float().view(torch.int32).sum()
 
 
 def _buckets(weights: Iterable[Named]) -> Iterator[list[Named]]:

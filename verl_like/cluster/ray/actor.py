@@ -5,16 +5,17 @@ import collections
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 import transformers
+from torch import Tensor
 
 from verl_like.cluster import collectives
 from verl_like.cluster.collectives import Rendezvous
-from verl_like.cluster.hardware import share_cores
+from verl_like.cluster.hardware import select_device, share_cores
 from verl_like.cluster.host import Host
 from verl_like.cluster.ray.files import FolderTicket
 from verl_like.config.planner import Device, MemoryPlan
@@ -24,7 +25,7 @@ from verl_like.models.files import read_model_files
 from verl_like.records import Episode, Group
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.episodes import GroupTask, RolloutWorker
-from verl_like.weights.broadcast import Broadcast
+from verl_like.weights.broadcast import Broadcast, BrokenChannel, checksum
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,11 @@ class DeviceActor:
     async def start(self, rank: int | None, learners: Rendezvous | None, generates: bool, workers_here: int) -> None:
         setup, config = self._setup, self._setup.config
         share_cores(workers_here)
+        select_device(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
         if generates:
-            rewards = RewardPool(config.custom_reward_function, config.reward_model, setup.reward).__enter__()
+            rewards = RewardPool(
+                config.custom_reward_function, config.reward_model, setup.reward, workers_here
+            ).__enter__()
         files = read_model_files(config.model)
         if files.identity != setup.model_identity:
             raise ConfigError(f"model.path={config.model.path} has other weights here than on the first machine.")
@@ -109,23 +113,37 @@ class DeviceActor:
         group = collectives.separate_group(store, rank, rendezvous.size, self._setup.device.type, self._timeout_s)
         self._channel = Broadcast(group, self._host.dtype, self._host.device)
 
-    async def send_weights(self) -> bool:
-        """Every learner gathers, and the first sends. False if an engine could not be reached."""
-        weights, is_sent = self._host.learner.weights(), True
+    async def send_weights(self) -> int | None:
+        """Every learner gathers, and the first sends. Returns their checksum, or None if an engine was not reached."""
+        sums = []
+
+        def summed() -> Iterator[tuple[str, Tensor]]:
+            for name, weight in self._host.learner.weights():
+                sums.append(checksum(weight))
+                yield name, weight
+
+        weights, is_sent = summed(), True
         try:
             if self._channel is not None:
                 self._channel.send(weights)
-        except RuntimeError:
+        except BrokenChannel:
             self._channel, is_sent = None, False  # closing it releases the engines that still wait
         collections.deque(weights, maxlen=0)
-        return is_sent
+        return int(sum(sums)) if is_sent else None
 
-    async def receive_weights(self, version: int) -> None:
+    async def receive_weights(self, version: int) -> int | None:
+        """Returns the checksum of the weights that the engine now has. With None it sleeps until it gets them all."""
         channel, self._channel = self._channel, None
         assert channel is not None
-        await self._host.engine.load_weights(channel.receive(), version)
+        try:
+            await self._host.engine.load_weights(channel.receive(), version)
+        except BrokenChannel:
+            return None
         await self._host.engine.wake()
         self._channel = channel
+        return int(
+            sum(checksum(weight) for weight in self._host.engine_model.module.parameters() if weight.requires_grad)
+        )
 
     async def start_save(self, folder: FolderTicket, in_background: bool) -> None:
         await self._host.start_save(folder.open(), in_background)

@@ -6,8 +6,11 @@ from typing import Any
 
 import ray
 import torch
+from safetensors import SafetensorError
 
 from verl_like.errors import RunError, WorkerFailure
+
+_WRITES = ("start_save", "finish_save", "export")
 
 
 @dataclass(eq=False)
@@ -27,7 +30,7 @@ class Worker:
             # A full disk or a user's mistake would only happen again.
             if isinstance(cause, RunError) and method == "start":
                 raise type(cause)(f"{self.name} could not start: {cause}") from None
-            if isinstance(cause, RunError) or (isinstance(cause, OSError) and method.endswith("_save")):
+            if isinstance(cause, RunError) or (isinstance(cause, OSError | SafetensorError) and method in _WRITES):
                 raise cause from None
             message = f"{self.name} failed in {doing}: {type(cause).__name__}: {cause}"
             raise WorkerFailure(message, isinstance(cause, torch.OutOfMemoryError)) from error

@@ -15,7 +15,6 @@ from ray._private import ray_constants
 
 from verl_like.errors import ConfigError
 
-
 # Ray would keep a private cluster's token in the home folder. It reads one once in a process.
 _TOKEN = secrets.token_hex(32)
 

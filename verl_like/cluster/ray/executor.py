@@ -1,6 +1,7 @@
 """Connects, reserves devices, and starts sets of workers on them."""
 
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -20,8 +21,11 @@ from verl_like.controller.workers import Workers
 from verl_like.errors import ConfigError, RunError, WorkerFailure
 from verl_like.job import Job
 
-# An actor's code runs outside the main thread, where glibc would keep handing its memory back to the kernel.
-WORKER_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+logger = logging.getLogger(__name__)
+
+# An actor's code runs outside the main thread, where glibc would keep handing its memory back to the kernel. And it
+# sets its own thread count: with a second OpenMP team from the imports, both would sleep between operations.
+WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "THP_MEM_ALLOC_ENABLE": "1"}
 PROCESS_START_S = 45
 
 
@@ -41,6 +45,8 @@ class RayExecutor:
         trainer, rollout = config.trainer, config.rollout
         gpus = [count for count in placement.devices_by_node("GPU") if count]
         resource = "CPU" if config.hardware == "cpu" or (config.hardware == "auto" and not gpus) else "GPU"
+        if resource == "CPU" and config.hardware == "auto" and not private:
+            logger.warning("The cluster has no GPUs now, so this runs on CPUs. To wait for GPUs, set hardware=nvidia.")
         engines = Demand(resource, rollout.nnodes or 1, rollout.n_gpus_per_node or 0)
         per_node = trainer.n_gpus_per_node or (local_per_node if private else 1)
         if trainer.n_gpus_per_node is None and resource == "GPU" and gpus and not private:

@@ -47,16 +47,21 @@ class Slot:
 
 def reserve(demands: list[Demand], is_private: bool, scale_up_timeout_s: float) -> list[list[Slot]]:
     """For each demand, a slot for each worker. Those of one machine are neighbours."""
-    groups = [ray.util.placement_group([{d.resource: d.per_node}] * d.nnodes, "STRICT_SPREAD") for d in demands]
+    groups: dict[int, PlacementGroup] = {}
     try:
-        _wait_for(groups, demands, is_private, scale_up_timeout_s)
+        # The widest first, or a narrower one might take the only machines that fit it.
+        for index, demand in sorted(enumerate(demands), key=lambda item: -item[1].per_node):
+            groups[index] = ray.util.placement_group(
+                [{demand.resource: demand.per_node}] * demand.nnodes, "STRICT_SPREAD"
+            )
+            _wait_for(groups[index], demands, is_private, scale_up_timeout_s)
     except BaseException:
-        for group in groups:
+        for group in groups.values():
             ray.util.remove_placement_group(group)
         raise
     return [
-        [Slot(group, node, demand.resource) for node in range(demand.nnodes) for _ in range(demand.per_node)]
-        for group, demand in zip(groups, demands, strict=True)
+        [Slot(groups[index], node, demand.resource) for node in range(demand.nnodes) for _ in range(demand.per_node)]
+        for index, demand in enumerate(demands)
     ]
 
 
@@ -69,11 +74,11 @@ def devices_by_node(resource: str) -> list[int]:
     return [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
 
 
-def _wait_for(groups: list[PlacementGroup], demands: list[Demand], is_private: bool, scale_up_timeout_s: float) -> None:
+def _wait_for(group: PlacementGroup, demands: list[Demand], is_private: bool, scale_up_timeout_s: float) -> None:
     resource, wanted = demands[0].resource, " and ".join(map(str, demands))
     started = time.monotonic()
     present, has_grown = devices_by_node(resource), False
-    while not all(group.wait(2) for group in groups):
+    while not group.wait(2):
         before, present, now = present, devices_by_node(resource), time.monotonic()
         if sum(present) > sum(before) or (not is_private and _is_scaling_up()):
             if not has_grown:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Awaitable, Callable
 
 from verl_like.cluster.ray.calls import Worker
@@ -16,6 +17,7 @@ class Router:
         self._capacity, self._on_failure = capacity, on_failure
         self.loads: dict[Worker, int] = {}
         self._waiting: list[asyncio.Future[Worker]] = []
+        self._progress_at: dict[Worker, float] = {}
         self._keys = itertools.count()
         self._unsent: dict[Worker, tuple[dict[int, GroupTask], asyncio.Task[None]]] = {}
 
@@ -33,7 +35,7 @@ class Router:
             engine, key = await turn, next(self._keys)
             try:
                 await asyncio.shield(self._send(engine, key, task))
-                return await engine.call("finish_group", key, timeout_s=None)
+                return await self._finish(engine, key)
             except WorkerFailure as failure:
                 await self._on_failure(engine, failure)
             finally:
@@ -41,10 +43,25 @@ class Router:
                     self.loads[engine] -= 1
                 self._assign()
 
+    async def _finish(self, engine: Worker, key: int) -> Group:
+        """A group may queue for long, so the deadline is for the engine to finish any. It comes before the run's."""
+        call, patience_s = asyncio.create_task(engine.call("finish_group", key, timeout_s=None)), engine.timeout_s / 2
+        try:
+            while not call.done():
+                if (left_s := self._progress_at[engine] + patience_s - time.monotonic()) <= 0:
+                    raise WorkerFailure(f"{engine.name} finished no group in {patience_s:g} s.")
+                await asyncio.wait([call], timeout=left_s)
+        finally:
+            call.cancel()
+        self._progress_at[engine] = time.monotonic()
+        return call.result()
+
     def _assign(self) -> None:
         while self._waiting and min(self.loads.values(), default=self._capacity) < self._capacity:
             if not (turn := self._waiting.pop(0)).done():
                 engine = min(self.loads, key=self.loads.__getitem__)
+                if not self.loads[engine]:
+                    self._progress_at[engine] = time.monotonic()
                 self.loads[engine] += 1
                 turn.set_result(engine)
 

@@ -5,16 +5,18 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import ray
 
+from verl_like.cluster.collectives import Rendezvous
 from verl_like.cluster.ray.actor import DeviceActor, Setup
 from verl_like.cluster.ray.calls import Worker, gather
 from verl_like.cluster.ray.files import FolderTicket
 from verl_like.cluster.ray.placement import Slot
 from verl_like.cluster.ray.router import Router
-from verl_like.errors import WorkerFailure
+from verl_like.errors import RunError, WorkerFailure
 from verl_like.learner.worker import TrainingWorker
 from verl_like.records import Group
 from verl_like.rollout.episodes import GroupTask
@@ -43,7 +45,6 @@ class RayWorkers:
         self._setup, self._environment, self._settings = setup, environment, setup.config.trainer
         self._nodes = {slot: slot.node for slot in {*learner_slots, *engine_slots}}
         self._workers_on = Counter(self._nodes[slot] for slot in learner_slots + engine_slots)
-        self._is_one_machine = len(self._workers_on) == 1
         self._learner_slots, self._engine_slots = learner_slots, engine_slots
         self._learners = [self._create(f"Learner {rank}", slot) for rank, slot in enumerate(learner_slots)]
         self._engines = [self._create(f"Engine {index}", slot) for index, slot in enumerate(engine_slots)]
@@ -59,14 +60,12 @@ class RayWorkers:
         self._learners_lock = asyncio.Lock()
         self._startups: dict[Worker, asyncio.Task[None]] = {}
         self._replacements: Counter[int] = Counter()
-        self._has_channel = False
+        self._channel: list[Worker] = []  # the engines that the first learner is connected to
+        self._rendezvous_files: list[str] = []
         self._version: int | None = None  # while the learners hold the very weights that were published
 
     async def start(self) -> None:
-        first, size = self._learners[0], len(self._learners)
-        rendezvous = (
-            await first.call("host_rendezvous", size, self._is_one_machine) if self._setup.plan.sharding else None
-        )
+        rendezvous = await self._rendezvous(len(self._learners)) if self._setup.plan.sharding else None
         learners = (
             learner.call("start", rank, rendezvous, not self._engines, self._workers_on[self._nodes[slot]])
             for rank, (learner, slot) in enumerate(zip(self._learners, self._learner_slots, strict=True))
@@ -78,6 +77,8 @@ class RayWorkers:
             startup.cancel()
         for worker in self._learners + self._engines:
             worker.kill()
+        for file in self._rendezvous_files:
+            Path(file).unlink(missing_ok=True)
 
     async def on_learners(self, call: Callable[[TrainingWorker, int], Awaitable[T]]) -> list[T]:
         async with self._learners_lock:
@@ -135,42 +136,66 @@ class RayWorkers:
     async def _publish(self, version: int) -> None:
         if not self._engines:
             await gather(*(learner.call("refresh_engine", version) for learner in self._learners))
-        while self._engines and not await self._broadcast(version):
-            pass
-        for engine in self._engines or self._learners:
+        # Each try that fails costs an engine a life.
+        tries = iter(range((self._settings.max_restarts + 1) * len(self._engines)))
+        while self._engines and not await self._broadcast(version, await self._started_engines()):
+            if next(tries, None) is None:
+                raise WorkerFailure("The weights could not be sent to the engines.")
+        for engine in self._channel or self._learners:
             self._router.add(engine)
 
-    async def _broadcast(self, version: int) -> bool:
-        """False if an engine failed and has been replaced, so that it must be tried again."""
-        while self._startups:
-            await self._startups.popitem()[1]
-        engines = list(self._engines)
-        # A dead engine would leave the others waiting for it to join.
-        if not await self._on_engines(engines, [engine.call("memory_metrics") for engine in engines]):
-            return False
-        if not self._has_channel:
-            members = [self._learners[0], *engines]
-            rendezvous = await members[0].call("host_rendezvous", len(members), self._is_one_machine)
-            await gather(*(member.call("join_channel", rendezvous, rank) for rank, member in enumerate(members)))
-            self._has_channel = True
-        sending = gather(*(learner.call("send_weights") for learner in self._learners))
-        sent, received = await gather(
-            sending, self._on_engines(engines, [e.call("receive_weights", version) for e in engines])
-        )
-        self._has_channel &= all(sent)
-        return all(sent) and received and engines == self._engines
+    async def _started_engines(self) -> list[Worker]:
+        """Training waits for a replacement only if there is no other engine: its machine may never come back."""
+        while True:
+            for engine in [engine for engine, startup in self._startups.items() if startup.done()]:
+                await self._on_engines([engine], [self._startups.pop(engine)])
+            if started := [engine for engine in self._engines if engine not in self._startups]:
+                return started
+            timeout_s = self._settings.scale_up_timeout_s
+            done, _ = await asyncio.wait(
+                self._startups.values(), timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
+            )
+            if not done:
+                raise WorkerFailure(f"No engine is left, and no new one started within {timeout_s:g} s.")
 
-    async def _on_engines(self, engines: list[Worker], calls: list[Awaitable[Any]]) -> bool:
+    async def _broadcast(self, version: int, engines: list[Worker]) -> bool:
+        """False if an engine failed, so that it must be tried again."""
+        # A dead engine would leave the others waiting for it to join.
+        await self._on_engines(engines, [engine.call("memory_metrics") for engine in engines])
+        if not set(engines) <= set(self._engines):
+            return False
+        if self._channel != engines:
+            members = [self._learners[0], *engines]
+            rendezvous = await self._rendezvous(len(members))
+            await gather(*(member.call("join_channel", rendezvous, rank) for rank, member in enumerate(members)))
+        self._channel = []
+        sending = gather(*(learner.call("send_weights") for learner in self._learners))
+        receiving = self._on_engines(engines, [engine.call("receive_weights", version) for engine in engines])
+        sent, received = await gather(sending, receiving)
+        if None in sent + received or not set(engines) <= set(self._engines):
+            return False
+        # An async run may go for many steps without a token that is fresh enough to compare log-probs on.
+        if set(received) != {sent[0]}:
+            raise RunError(f"After the update to version {version}, an engine's weights are not the learner's.")
+        self._channel = engines
+        return True
+
+    async def _rendezvous(self, size: int) -> Rendezvous:
+        rendezvous = await self._learners[0].call("host_rendezvous", size, len(self._workers_on) == 1)
+        self._rendezvous_files += filter(None, [rendezvous.file])
+        return rendezvous
+
+    async def _on_engines(self, engines: list[Worker], calls: list[Awaitable[Any]]) -> list[Any]:
         results = await asyncio.gather(*calls, return_exceptions=True)
         for engine, result in zip(engines, results, strict=True):
             if isinstance(result, WorkerFailure):
                 self._replace(engine, result)
             elif isinstance(result, BaseException):
                 raise result
-        return engines == self._engines
+        return results
 
     def _replace(self, engine: Worker, failure: WorkerFailure) -> None:
-        """The new one gets work after the next weight update."""
+        """The new one gets work after the first weight update that finds it started."""
         if engine not in self._engines:
             return  # another of its groups has already told us
         index = self._engines.index(engine)
@@ -180,8 +205,8 @@ class RayWorkers:
         logger.warning("%s Replacing it, and redoing its groups.", failure)
         engine.kill()
         self._router.remove(engine)
-        self._engines[index], self._has_channel = self._create(engine.name, self._engine_slots[index]), False
-        self._startups[engine] = asyncio.create_task(self._start_engine(index))
+        self._engines[index] = self._create(engine.name, self._engine_slots[index])
+        self._startups[self._engines[index]] = asyncio.create_task(self._start_engine(index))
 
     async def _on_engine_failure(self, engine: Worker, failure: WorkerFailure) -> None:
         if not self._engines:
