@@ -32,10 +32,12 @@ def find_device(hardware: str, workers_on_machine: int = 1) -> Device:
 def prepare(device: Device) -> torch.device:
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default large tensors go back to the kernel when freed, and each new one is faulted in page by page.
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, top_pad, mmap_max = -1, -2, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+        # Outside the main thread, as in a Ray actor, memory comes in 64 MiB heaps. Only a larger pad keeps empty ones.
+        libc.mallopt(top_pad, 128 << 20)
     return torch.device(device.type)
 
 

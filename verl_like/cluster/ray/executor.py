@@ -23,9 +23,8 @@ from verl_like.job import Job
 
 logger = logging.getLogger(__name__)
 
-# An actor's code runs outside the main thread, where glibc would keep handing its memory back to the kernel. And it
-# sets its own thread count: with a second OpenMP team from the imports, both would sleep between operations.
-WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+# Ray imports PyTorch in a worker before this package can set it.
+WORKER_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1"}
 PROCESS_START_S = 45
 
 
