@@ -45,6 +45,7 @@ class Recorder:
         """After this, the engines may get other weights."""
         if (validation := self._validation) is not None:
             await self._stop.unless_stopped(_result(validation))
+            await self._cancel_validation()
             self._validation = None
 
     async def close_step(self, state: TrainerState, metrics: Metrics, is_last: bool) -> None:
