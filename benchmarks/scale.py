@@ -50,7 +50,7 @@ def async_against_synchronous() -> None:
         decoding_s = 16 * size * mean(lines, "response_length/mean") * timing.token_s / (half * timing.rows_per_engine)
         print(
             f"| {gpus} | {staleness} | {in_turn:.0f} s | {at_once:.0f} s | {in_turn / at_once:.2f}x "
-            f"| {1 - mean(lines, 'timing_s/update_actor') / at_once:.1%} | {1 - decoding_s / at_once:.1%} "
+            f"| {1 - mean(lines, 'timing_s/update_actor') / at_once:.1%} | {max(1 - decoding_s / at_once, 0):.1%} "
             f"| {mean(lines, 'fully_async/lag/mean'):.1f} |",
             flush=True,
         )
