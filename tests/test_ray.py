@@ -152,7 +152,7 @@ def test_a_hung_engine_is_replaced(cluster, settings, monkeypatch, caplog):
 
     monkeypatch.setattr(Worker, "call", hang_one)
     train(settings := dumping(settings, "ray") | {"rollout.n_gpus_per_node": 2})
-    assert "Engine 1 finished no group in 5 s. Replacing it" in caplog.text
+    assert "Engine 1 finished no group in 5 s, half of trainer.stall_timeout_s. Replacing it" in caplog.text
     assert_each_prompt_trained_once(settings, 3)
 
 

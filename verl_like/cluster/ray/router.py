@@ -49,7 +49,9 @@ class Router:
         try:
             while not call.done():
                 if (left_s := self._progress_at[engine] + patience_s - time.monotonic()) <= 0:
-                    raise WorkerFailure(f"{engine.name} finished no group in {patience_s:g} s.")
+                    raise WorkerFailure(
+                        f"{engine.name} finished no group in {patience_s:g} s, half of trainer.stall_timeout_s."
+                    )
                 await asyncio.wait([call], timeout=left_s)
         finally:
             call.cancel()
