@@ -26,7 +26,7 @@ class Recorder:
         self._job, self._workers, self._folder, self._console, self._stop = job, workers, folder, console, stop
         self._settings = job.config.trainer
         self._saver = Saver(workers, folder.checkpoints, self._settings, step)
-        self._validation: asyncio.Task[Metrics] | None = None  # only async training leaves one running
+        self._validation: asyncio.Task[None] | None = None  # only async training leaves one running
         self._validated_step = (
             step if folder.last_metrics.get("step") == step and core_score(folder.last_metrics) is not None else None
         )
@@ -44,7 +44,7 @@ class Recorder:
     async def finish_validation(self) -> None:
         """After this, the engines may get other weights."""
         if (validation := self._validation) is not None:
-            await self._stop.unless_stopped(_result(validation))
+            await self._stop.unless_stopped(_finished(validation))
             await self._cancel_validation()
             self._validation = None
 
@@ -99,10 +99,9 @@ class Recorder:
         self._console.remember_samples(groups)
         return validation_metrics(groups) | timed.metrics
 
-    async def _validate_and_log(self, step: int) -> Metrics:
+    async def _validate_and_log(self, step: int) -> None:
         self._log(step, metrics := await self._validate(step))
         self._saver.add_score(step, core_score(metrics))
-        return metrics
 
     async def _cancel_validation(self) -> None:
         await cancel_all([self._validation] if self._validation else [])
@@ -113,5 +112,5 @@ class Recorder:
             self._console.log(step, metrics)
 
 
-async def _result(task: asyncio.Task[Metrics]) -> Metrics:
-    return await task
+async def _finished(task: asyncio.Task[None]) -> None:
+    await task

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from verl_like.batching import batches_up_to
 from verl_like.errors import CheckpointError
 from verl_like.learner.policy import Shard
 from verl_like.storage import Folder, digest
@@ -21,7 +22,8 @@ ADVICE = "A checkpoint needs the architecture and LoRA settings that wrote it."
 def write_state(folder: Folder, rank: int, shards: Mapping[str, Shard]) -> dict[str, str]:
     """Returns each file's digest, by name."""
     digests = {}
-    for number, part in enumerate(_parts(shards)):
+    parts = batches_up_to(shards.items(), FILE_BYTES, lambda named: named[1].tensor.nbytes)
+    for number, part in enumerate(map(dict, parts)):
         rows = {name: f"{shard.first_row}/{shard.total_rows}" for name, shard in part.items()}
         with folder.staging() as local:
             file = local / f"state-{rank:05}-{number:03}.safetensors"
@@ -56,16 +58,3 @@ def read_state(folder: Folder, files: Sequence[str], shards: Mapping[str, Shard]
                 missing[name] -= end - start
     if lacking := [name for name, count in missing.items() if count > 0]:
         raise CheckpointError(f"{folder} lacks {lacking[0]}. {ADVICE}")
-
-
-def _parts(shards: Mapping[str, Shard]) -> Iterator[dict[str, Shard]]:
-    part: dict[str, Shard] = {}
-    size = 0
-    for name, shard in shards.items():
-        if part and size + shard.tensor.nbytes > FILE_BYTES:
-            yield part
-            part, size = {}, 0
-        part[name] = shard
-        size += shard.tensor.nbytes
-    if part:
-        yield part

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_like.batching import batches_up_to
+
 BUCKET_BYTES = 256 << 20
 Named = tuple[str, Tensor]
 
@@ -23,7 +25,7 @@ class Broadcast:
         self._group, self._dtype, self._device = group, dtype, device
 
     def send(self, weights: Iterable[Named]) -> None:
-        for bucket in _buckets(weights):
+        for bucket in batches_up_to(weights, BUCKET_BYTES, lambda named: named[1].nbytes):
             shapes = json.dumps({name: weight.shape for name, weight in bucket}).encode()
             self._share(torch.tensor([len(shapes)]))
             self._share(torch.tensor(list(shapes), dtype=torch.uint8))
@@ -51,16 +53,3 @@ class Broadcast:
 def checksum(weight: Tensor) -> Tensor:
     """Exact, and of a sample, since it is taken after every update."""
     return weight.detach().flatten()[::251].float().view(torch.int32).sum()
-
-
-def _buckets(weights: Iterable[Named]) -> Iterator[list[Named]]:
-    bucket: list[Named] = []
-    size = 0
-    for name, weight in weights:
-        if bucket and size + weight.nbytes > BUCKET_BYTES:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append((name, weight))
-        size += weight.nbytes
-    if bucket:
-        yield bucket

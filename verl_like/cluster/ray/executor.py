@@ -95,7 +95,10 @@ class RayExecutor:
         installs = any(ray.get_runtime_context().runtime_env.get(tool) for tool in ("pip", "uv", "conda"))
         timeout_s = self._config.trainer.scale_up_timeout_s if installs else PROCESS_START_S
         trial = ray.remote(lambda: None)
-        trials = [trial.options(**self._options(slot)).remote() for slot in {s for slots in self._slots for s in slots}]
+        trials = [
+            trial.options(**slot.options(self._environment)).remote()
+            for slot in {s for slots in self._slots for s in slots}
+        ]
         try:
             ray.get(trials, timeout=timeout_s)
         except ray.exceptions.RayError as error:
@@ -103,16 +106,13 @@ class RayExecutor:
                 f"Ray did not start a worker process within {timeout_s:g} s; see raylet.err in its logs. {error}"
             ) from error
 
-    def _options(self, slot: Slot) -> dict[str, Any]:
-        return slot.options() | {"runtime_env": {"env_vars": self._environment}}
-
     def _survey(self, workers_on_machine: int) -> Device:
         """The controller's machine may have none of the devices."""
         slot = self._slots[0][0]
         hardware = "cpu" if slot.resource == "CPU" else self._config.hardware
         if self._is_private or (hardware == "cpu" and slot.node == ray.get_runtime_context().get_node_id()):
             return find_device(hardware, workers_on_machine)
-        task: Any = ray.remote(max_calls=1)(find_device).options(**self._options(slot))
+        task: Any = ray.remote(max_calls=1)(find_device).options(**slot.options(self._environment))
         try:
             return ray.get(task.remote(hardware, workers_on_machine), timeout=self._config.trainer.stall_timeout_s)
         except ray.exceptions.RayError as error:

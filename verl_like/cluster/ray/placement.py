@@ -36,9 +36,10 @@ class Slot:
     bundle: int
     resource: str
 
-    def options(self) -> dict[str, Any]:
+    def options(self, environment: dict[str, str]) -> dict[str, Any]:
         resources = {"num_cpus": int(self.resource == "CPU"), "num_gpus": int(self.resource == "GPU")}
-        return resources | {"scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundle)}
+        strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle)
+        return resources | {"scheduling_strategy": strategy, "runtime_env": {"env_vars": environment}}
 
     @property
     def node(self) -> str:

@@ -116,7 +116,7 @@ class RayWorkers:
 
     def _create(self, name: str, slot: Slot) -> Worker:
         # Each open group is a call, and they must not keep a weight update out.
-        options = slot.options() | {"runtime_env": {"env_vars": self._environment}, "max_concurrency": 100_000}
+        options = slot.options(self._environment) | {"max_concurrency": 100_000}
         return Worker(
             name, ray.remote(DeviceActor).options(**options).remote(self._setup), self._settings.stall_timeout_s
         )
@@ -134,15 +134,19 @@ class RayWorkers:
         )
 
     async def _publish(self, version: int) -> None:
-        if not self._engines:
+        if self._engines:
+            await self._send_to_engines(version)
+        else:
             await gather(*(learner.call("refresh_engine", version) for learner in self._learners))
-        # Each try that fails costs an engine a life.
-        tries = iter(range((self._settings.max_restarts + 1) * len(self._engines)))
-        while self._engines and not await self._broadcast(version, await self._started_engines()):
-            if next(tries, None) is None:
-                raise WorkerFailure("The weights could not be sent to the engines.")
         for engine in self._channel or self._learners:
             self._router.add(engine)
+
+    async def _send_to_engines(self, version: int) -> None:
+        # Each try that fails costs an engine a life.
+        for _ in range((self._settings.max_restarts + 1) * len(self._engines) + 1):
+            if await self._broadcast(version, await self._started_engines()):
+                return
+        raise WorkerFailure("The weights could not be sent to the engines.")
 
     async def _started_engines(self) -> list[Worker]:
         """Training waits for a replacement only if there is no other engine: its machine may never come back."""

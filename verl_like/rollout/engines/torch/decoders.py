@@ -1,12 +1,13 @@
 """Runs the model a token at a time over a changing set of rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
+from verl_like.batching import batches_up_to
 from verl_like.models.attention import Layer, PackedAttention
 from verl_like.models.language_model import LanguageModel
 from verl_like.models.partial_attention import attend_part, merge_parts
@@ -41,7 +42,7 @@ class SharedPromptDecoder:
         known = {context for context, _ in self._prompts}
         new = [context for context in dict.fromkeys(contexts) if context not in known]
         self._prompt_kv.lengths += map(len, new)
-        for batch in self._prefill_batches(new):
+        for batch in batches_up_to(new, self._prefill_tokens, len):
             self._prefill(batch)
         slots = {context: slot for slot, (context, _) in enumerate(self._prompts)}
         self._prompt_of_row += [slots[context] for context in contexts]
@@ -62,18 +63,6 @@ class SharedPromptDecoder:
         self._prompts = [self._prompts[slot] for slot in prompt_order]
         self._prompt_of_row = [new_slots[self._prompt_of_row[row]] for row in row_order]
         return row_order
-
-    def _prefill_batches(self, prompts: list[Context]) -> Iterator[list[Context]]:
-        batch: list[Context] = []
-        num_tokens = 0
-        for prompt in prompts:
-            if batch and num_tokens + len(prompt) > self._prefill_tokens:
-                yield batch
-                batch, num_tokens = [], 0
-            batch.append(prompt)
-            num_tokens += len(prompt)
-        if batch:
-            yield batch
 
     def _prefill(self, prompts: list[Context]) -> None:
         first_slot, lengths, device = len(self._prompts), [len(prompt) for prompt in prompts], self._model.device
