@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from verl_like.algorithms.advantages import GroupReturns, Returns, estimate_advantages, token_returns
 from verl_like.algorithms.kl import kl_estimate, next_kl_coef
 from verl_like.algorithms.schedules import learning_rate, mini_batches
-from verl_like.config.schema import ActorConfig, AlgorithmConfig, KlControlConfig, OptimConfig
+from verl_like.config.schema.actor import ActorConfig, OptimConfig
+from verl_like.config.schema.algorithm import AlgorithmConfig, KlControlConfig
 from verl_like.learner.packing import assign_packs, build_pack
 from verl_like.records import Episode, TokenSequence
 

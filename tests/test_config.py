@@ -116,7 +116,8 @@ def test_the_planner_recomputes_and_refuses_only_as_memory_demands():
 
 def settings_table():
     """The schema's attribute docstrings, as Markdown."""
-    classes = [node for node in ast.parse(Path(schema.__file__).read_text()).body if isinstance(node, ast.ClassDef)]
+    modules = [ast.parse(file.read_text()) for file in Path(schema.__file__).parent.glob("*.py")]
+    classes = [node for module in modules for node in module.body if isinstance(node, ast.ClassDef)]
     meanings = {
         (section.name, field.target.id): text.value.value
         for section in classes

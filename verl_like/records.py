@@ -15,6 +15,11 @@ FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(frozen=True)
+class Image:
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Prompt:
     """One data row, ready to be answered."""
 
@@ -28,6 +33,9 @@ class Prompt:
     """Where the row came from, such as `train.jsonl line 12`."""
     names_source: bool = True
     """False if `data_source` is just the name of the row's file, which must not choose a grader."""
+    messages: tuple[dict[str, Any], ...] = field(default=(), compare=False)
+    """What the chat template made `text` of."""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,8 @@ class TokenSequence:
     sampled: NDArray[np.bool_]
     rollout_logprobs: NDArray[np.float32]
     versions: NDArray[np.int32]
+    images: tuple[Image, ...] = ()
+    """Those whose tokens are in the prefix."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,9 @@ class Outcome:
     newest_version: int = 0
     text: str | None = None
     """Only where it was asked for, since the controller should not carry every response."""
+    num_turns: int = 2
+    """As verl counts them: the prompt, each of the model's replies, and each of the environment's."""
+    num_environment_tokens: int = 0
 
     @property
     def shaped_score(self) -> float | None:

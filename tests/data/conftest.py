@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.tiny import make_tokenizer
-from verl_like.config.schema import DataConfig
+from verl_like.config.schema.data import DataConfig
 from verl_like.data.prompts import load_prompts
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from verl_like.config.schema import RewardConfig, RewardFunctionConfig
+from verl_like.config.schema.reward import RewardConfig, RewardFunctionConfig
 from verl_like.records import Prompt
 from verl_like.rewards.pool import Answer, RewardPool
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.rewards.pools import make_pool, make_prompt, score, scores
-from verl_like.config.schema import RewardFunctionConfig
+from verl_like.config.schema.reward import RewardFunctionConfig
 from verl_like.errors import RewardError
 from verl_like.rewards.function import reward_identity
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from verl_like.config.schema import AlgorithmConfig, Estimator
+from verl_like.config.schema.algorithm import AlgorithmConfig, Estimator
 
 Floats = NDArray[np.float64]
 

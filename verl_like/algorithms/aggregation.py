@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from verl_like.config.schema import Aggregation, Config
+from verl_like.config.schema import Config
+from verl_like.config.schema.actor import Aggregation
 
 
 @dataclass(frozen=True)

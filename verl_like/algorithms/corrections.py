@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from verl_like.config.rejection import rejection_rules
-from verl_like.config.schema import RolloutCorrectionConfig
+from verl_like.config.schema.algorithm import RolloutCorrectionConfig
 
 
 def importance_weights(log_ratios: Tensor, config: RolloutCorrectionConfig) -> Tensor:

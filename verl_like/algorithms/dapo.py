@@ -1,6 +1,6 @@
 """DAPO's overlong shaping, and the values that its dynamic sampling compares."""
 
-from verl_like.config.schema import OverlongBufferConfig
+from verl_like.config.schema.reward import OverlongBufferConfig
 from verl_like.errors import ConfigError
 from verl_like.records import Outcome
 

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from verl_like.config.schema import KlControlConfig, KlForm
+from verl_like.config.schema.actor import KlForm
+from verl_like.config.schema.algorithm import KlControlConfig
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, form: KlForm) -> Tensor:

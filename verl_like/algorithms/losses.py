@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.kl import kl_estimate
-from verl_like.config.schema import ActorConfig, Config
+from verl_like.config.schema import Config
+from verl_like.config.schema.actor import ActorConfig
 
 
 @dataclass(frozen=True)

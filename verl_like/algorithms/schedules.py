@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from verl_like.config.schema import ActorConfig, OptimConfig
+from verl_like.config.schema.actor import ActorConfig, OptimConfig
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from verl_like.config.schema import RolloutCorrectionConfig
+from verl_like.config.schema.algorithm import RolloutCorrectionConfig
 from verl_like.errors import ConfigError
 
 _NAME = re.compile(r"(token|seq_sum|seq_mean|seq_max(?!_k1))_(k[123])")

@@ -9,7 +9,8 @@ import numpy as np
 
 from verl_like.algorithms.advantages import Advantages, GroupReturns
 from verl_like.algorithms.aggregation import BatchSize
-from verl_like.config.schema import ActorConfig, DataConfig
+from verl_like.config.schema.actor import ActorConfig
+from verl_like.config.schema.data import DataConfig
 from verl_like.learner.reports import Correction, PolicyStats, UpdateReport
 from verl_like.records import Group
 

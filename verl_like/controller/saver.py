@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from verl_like.config.schema import TrainerConfig
+from verl_like.config.schema.trainer import TrainerConfig
 from verl_like.controller import checkpoints
 from verl_like.controller.checkpoints import TrainerState
 from verl_like.controller.workers import Workers

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from verl_like.config.schema import DataConfig
+from verl_like.config.schema.data import DataConfig
 from verl_like.data.files import ARROW_BATCH_ROWS
 from verl_like.data.rows import read_examples
 from verl_like.data.sources import Source, open_source
@@ -87,6 +87,7 @@ class PromptSet:
             extra_info=extra_info,
             origin=self._rows.origin(row),
             names_source=names_source,
+            messages=tuple(json.loads(self._tokens["messages"][conversation].as_py())),
         )
 
     def one_for_each_truth(self) -> Iterator[Prompt]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from verl_like.config.schema import DataConfig
+from verl_like.config.schema.data import DataConfig
 from verl_like.data.columns import (
     ColumnPath,
     Row,

@@ -1,5 +1,6 @@
 """Conversations through the chat template and the tokenizer, cut to the prompt limit."""
 
+import json
 from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import xxhash
 
-from verl_like.config.schema import DataConfig
+from verl_like.config.schema.data import DataConfig
 from verl_like.data.messages import Message
 from verl_like.errors import DataError
 
@@ -16,7 +17,13 @@ if TYPE_CHECKING:
 
 _BATCH_SIZE = 512
 _SCHEMA = pa.schema(
-    {"text": pa.large_string(), "token_ids": pa.large_list(pa.int32()), "full_length": pa.int64(), "hash": pa.uint64()}
+    {
+        "messages": pa.large_string(),
+        "text": pa.large_string(),
+        "token_ids": pa.large_list(pa.int32()),
+        "full_length": pa.int64(),
+        "hash": pa.uint64(),
+    }
 )
 
 
@@ -31,16 +38,19 @@ def tokenize(
     conversations: Iterable[tuple[str, list[Message]]], tokenizer: "PreTrainedTokenizerBase", config: DataConfig
 ) -> pa.Table:
     """One row for each (origin, messages). `full_length` counts the tokens before any were cut."""
-    texts = (_render(origin, messages, tokenizer, config) for origin, messages in conversations)
+    rendered = ((messages, _render(origin, messages, tokenizer, config)) for origin, messages in conversations)
     batches = []
-    while batch := list(islice(texts, _BATCH_SIZE)):
+    while batch := list(islice(rendered, _BATCH_SIZE)):
         # The template has written the special tokens; adding them again would double the BOS.
-        encoded = tokenizer(batch, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = tokenizer(
+            [text for _, text in batch], add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
         rows = []
-        for text, full_ids in zip(batch, encoded["input_ids"], strict=True):
+        for (messages, text), full_ids in zip(batch, encoded["input_ids"], strict=True):
             ids = _truncate(full_ids, config)
             rows.append(
                 {
+                    "messages": json.dumps(messages),
                     "text": text if len(ids) == len(full_ids) else tokenizer.decode(ids),
                     "token_ids": ids,
                     "full_length": len(full_ids),

@@ -11,7 +11,8 @@ from verl_like.algorithms.aggregation import BatchSize, policy_aggregation, toke
 from verl_like.algorithms.corrections import importance_weights, kept_tokens
 from verl_like.algorithms.kl import kl_estimate
 from verl_like.algorithms.losses import LossInputs
-from verl_like.config.schema import Aggregation, Config
+from verl_like.config.schema import Config
+from verl_like.config.schema.actor import Aggregation
 from verl_like.learner.head import Scores
 from verl_like.learner.reports import Correction, PolicyStats
 from verl_like.records import Episode, TokenSequence

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from verl_like.config.schema import OptimConfig
+from verl_like.config.schema.actor import OptimConfig
 from verl_like.learner.policy import Policy, Shard
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

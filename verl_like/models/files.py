@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from verl_like.config.schema import ModelConfig
+from verl_like.config.schema.model import ModelConfig
 from verl_like.errors import ConfigError
 
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from verl_like.config.schema import Config, ModelConfig
+from verl_like.config.schema import Config
+from verl_like.config.schema.model import ModelConfig
 from verl_like.errors import ConfigError
 from verl_like.models.files import ModelFiles, explain_loading
 from verl_like.models.language_model import LanguageModel

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from verl_like.errors import RewardError
 
 if TYPE_CHECKING:  # Reward processes do without pydantic.
-    from verl_like.config.schema import RewardFunctionConfig
+    from verl_like.config.schema.reward import RewardFunctionConfig
 
 PACKAGE_PREFIX = "pkg://"
 

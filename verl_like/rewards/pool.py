@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from verl_like.config.schema import RewardConfig, RewardFunctionConfig
+from verl_like.config.schema.reward import RewardConfig, RewardFunctionConfig
 from verl_like.errors import RewardError
 from verl_like.records import FinishReason, Prompt, Reward
 from verl_like.rewards import builtin

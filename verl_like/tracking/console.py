@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from verl_like.config.schema import TrainerConfig
+from verl_like.config.schema.trainer import TrainerConfig
 from verl_like.records import Group
 
 BAR_FIELDS = {"critic/score/mean": "reward", "response_length/mean": "length", "actor/entropy": "entropy"}

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from verl_like.records import FinishReason
+from verl_like.records import FinishReason, Image
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Request:
     sampling: Sampling
     seed: int
     """With the position of a token, this fixes its sampling noise, whatever else is in the batch."""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass

@@ -1,0 +1,40 @@
+"""Installs an engine's official wheel, without its GPU libraries, in an environment of its own.
+
+    python tests/cpu_engines/install.py vllm .engines/vllm
+
+The folders beside this file stand in for the engine's compiled kernels. Everything else is the engine's own code.
+"""
+
+import importlib.metadata
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+HERE = Path(__file__).parent
+# The stand-ins touch private names, so these are exact.
+VERSIONS = {"vllm": "0.36.0", "sglang": "1.0.1"}
+GPU_ONLY = {
+    "vllm": "torch pynv flashinfer tilelang nvidia nvtx fastsafe instanttensor quack tokenspeed humming apache-tvm",
+    "sglang": "torch cuda flashinfer humming nvidia nvshmem quack sgl-deep sgl-fa3 sgl-flash sglang-kernel tilelang "
+    "modelscope py-spy timm outlines tml-renderers",
+}
+
+
+def install(engine, folder):
+    venv.create(folder, with_pip=True, clear=True)
+    pip = [folder / "bin" / "pip", "install", "--quiet", "--no-compile"]
+    subprocess.run([*pip, "--no-deps", f"{engine}=={VERSIONS[engine]}", "torchvision==0.28.0"], check=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    (wheel,) = importlib.metadata.distributions(name=engine, path=[str(packages)])
+    skipped = tuple(GPU_ONLY[engine].split())
+    needed = [line for line in wheel.requires if "extra ==" not in line and not line.lower().startswith(skipped)]
+    triton = ["triton"] if engine == "sglang" else []
+    subprocess.run([*pip, "--no-warn-conflicts", "torch==2.13.0", *triton, *needed], check=True)
+    for stand_in in (engine, "torchvision"):
+        shutil.copytree(HERE / stand_in, packages, dirs_exist_ok=True)
+
+
+if __name__ == "__main__":
+    install(sys.argv[1], Path(sys.argv[2]).absolute())
