@@ -59,6 +59,8 @@ class ActorConfig(Section):
     """Tokens in one forward pass. It never changes the gradient. Unset: chosen from free memory."""
     ulysses_sequence_parallel_size: OptionalCount = None
     """Devices that split each pack's tokens. Unset: 1, unless the longest sequence needs more."""
+    freeze_vision_tower: bool = False
+    """Train only the language model of a vision-language model."""
     fsdp_config: FsdpConfig = FsdpConfig()
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     clip_ratio: NonNegativeFloat = 0.2
