@@ -1,5 +1,6 @@
 """Chooses what the user left unset, from the model's shape, the data and the devices."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -46,6 +47,9 @@ class ModelShape:
     """Of the experts that one token uses."""
     vocabulary_size: int
     num_heads: int
+    num_experts: int = 0
+    expert_size: int = 0
+    """The width of one expert."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,26 @@ class Sharding:
     fsdp_size: int = 1
     param_offload: bool = False
     optimizer_offload: bool = False
+
+
+@dataclass(frozen=True)
+class MegatronSplit:
+    tensor: int = 1
+    pipeline: int = 1
+    context: int = 1
+    expert: int = 1
+    expert_tensor: int = 1
+    sequence_parallel: bool = False
+    param_offload: bool = False
+    optimizer_offload: bool = False
+
+    def layers_per_stage(self, num_layers: int) -> int:
+        """The last stage, which also has the output head, takes what is left."""
+        return math.ceil(num_layers / self.pipeline)
+
+    def __str__(self) -> str:
+        parts = [f"TP {self.tensor}{' with SP' * self.sequence_parallel}", f"PP {self.pipeline}", f"CP {self.context}"]
+        return "Megatron with " + ", ".join([*parts, f"EP {self.expert}"])
 
 
 @dataclass(frozen=True)
@@ -65,8 +89,21 @@ class MemoryPlan:
     max_num_seqs: int
     peak_bytes: int
     sharding: Sharding | None = None
-    """None for one learner that holds everything, without FSDP."""
+    """FSDP2's."""
     sequence_parallel_size: int = 1
+    """A pack has this many devices' budgets. Under Megatron, it is the context-parallel size."""
+    megatron: MegatronSplit | None = None
+
+    @property
+    def is_distributed(self) -> bool:
+        """False for one learner that holds a whole transformers model, and needs no process group."""
+        return self.sharding is not None or self.megatron is not None
+
+    def replicas(self, num_learners: int) -> list[list[int]]:
+        """The ranks that work on the same episodes. Megatron numbers all ranks of one stage before the next's."""
+        split = self.megatron or MegatronSplit(context=self.sequence_parallel_size)
+        width, stage = split.tensor * split.context, num_learners // split.pipeline
+        return [[rank for rank in range(num_learners) if rank % stage // width == at] for at in range(stage // width)]
 
 
 @dataclass(frozen=True)
@@ -86,26 +123,30 @@ def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_promp
     if dtype == "auto":
         dtype = "bfloat16" if device.has_bfloat16 else "float32"
     sizes, limits = _Sizes(config, shape, layout, 4 if dtype == "float32" else 2), _LIMITS[device.type]
-    sharding = _plan_sharding(sizes)
-    resident, usable = sizes.resident(sharding), int(device.memory_bytes * USABLE_SHARE)
+    longest, usable = longest_prompt + config.data.max_response_length, int(device.memory_bytes * USABLE_SHARE)
+    megatron = _plan_megatron(sizes, longest) if config.actor.uses_megatron else None
+    sharding = None if megatron else _plan_sharding(sizes)
+    resident = sizes.resident_in_megatron(megatron) if megatron else sizes.resident(sharding)
     if resident > device.memory_bytes:
-        lora = "" if config.model.uses_lora else ", or train with LoRA, such as model.lora_rank=16"
+        lora = "" if config.model.uses_lora or megatron else ", or train with LoRA, such as model.lora_rank=16"
+        section = "megatron" if megatron else "fsdp_config"
         raise ConfigError(
             f"Weights and optimizer state take {resident / GIB:.1f} GiB a device, and each has "
-            f"{device.memory_bytes / GIB:.1f}. Use more devices or actor.fsdp_config.param_offload=true{lora}."
+            f"{device.memory_bytes / GIB:.1f}. Use more devices or actor.{section}.param_offload=true{lora}."
         )
-    free, longest = max(usable - resident, 0), longest_prompt + config.data.max_response_length
+    free = max(usable - resident, 0)
 
     chunk_tokens = max(min(limits.head_chunk_logits, free // 64) // shape.vocabulary_size, 16)
     head = (sizes.width if device.type == "cpu" else 16) * chunk_tokens * shape.vocabulary_size
-    split = _plan_sequence_split(sizes, longest * sizes.activations(recompute=True) / max(free - head, 1))
+    devices_needed = longest * sizes.activations(recompute=True) / max(free - head, 1)
+    split = megatron.context if megatron else _plan_sequence_split(sizes, devices_needed)
     longest = math.ceil(longest / split)
     # With room for the longest sequence twice over, repeating prompts costs little.
     wanted = config.actor.ppo_max_token_len_per_gpu or max(limits.pack_tokens, 2 * longest)
     recompute = config.model.enable_gradient_checkpointing
     if recompute is None:
-        recompute = (free - head) // sizes.activations(recompute=False) < max(longest, wanted // 8)
-    per_token = sizes.activations(recompute)
+        recompute = (free - head) // sizes.activations(False, megatron) < max(longest, wanted // 8)
+    per_token = sizes.activations(recompute, megatron)
     budget = config.actor.ppo_max_token_len_per_gpu or max(min(wanted, (free - head) // per_token), longest)
 
     # K/V is sized for responses that all reach the limit, and grows by half at a time.
@@ -117,7 +158,7 @@ def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_promp
     rows = num_seqs if config.data.val_files else min(num_seqs, config.step_size * config.rollout.n)
     generating = engine_resident + rows * per_seq
     peak = max(resident + head + budget * per_token, generating)
-    return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak, sharding, split)
+    return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak, sharding, split, megatron)
 
 
 @dataclass(frozen=True)
@@ -147,13 +188,32 @@ class _Sizes:
         engine = 0 if self.layout.num_engines else self.weights
         return (0 if sharding.param_offload else state // sharding.fsdp_size) + gathered + engine
 
-    def activations(self, recompute: bool) -> int:
-        """What the backward pass keeps for one token."""
+    def resident_in_megatron(self, split: MegatronSplit) -> int:
+        """A device has its part of the weights and gradients whole. Masters and moments are dealt over all devices."""
+        shape, devices = self.shape, self.layout.num_learners
+        experts = min(
+            3 * shape.num_layers * shape.num_experts * shape.expert_size * shape.hidden_size, shape.num_parameters
+        )
+        part = (shape.num_parameters - experts) // split.tensor + experts // (split.expert * split.expert_tensor)
+        per_weight, per_master = self.width + 4, 0
+        if not split.param_offload:
+            per_weight += self.config.needs_reference * self.width
+            per_master = (0 if self.width == 4 else 4) + (0 if split.optimizer_offload else 8)
+        engine = 0 if self.layout.num_engines else self.weights
+        return part * per_weight // split.pipeline + shape.num_trainable * per_master // devices + engine
+
+    def activations(self, recompute: bool, megatron: MegatronSplit | None = None) -> int:
+        """What the backward pass keeps for one token. A pipeline saves nothing: each stage has packs in flight."""
         shape, width = self.shape, self.width
         layer = width * (4 * shape.hidden_size + 2 * shape.query_size + 2 * shape.kv_size + 3 * shape.mlp_size)
-        if self.layout.device.type != "cpu" or self.layout.num_learners > 1:  # transformers' own norms and MLPs
+        if self.layout.device.type != "cpu" or self.layout.num_learners > 1 or megatron:  # stock norms and MLPs
             layer += 8 * shape.hidden_size + width * (shape.query_size + 2 * shape.kv_size + shape.mlp_size)
-        return shape.num_layers * (width * shape.hidden_size if recompute else layer) + 2 * layer
+        whole = shape.num_layers * (width * shape.hidden_size if recompute else layer) + 2 * layer
+        return whole // (megatron.tensor if megatron and megatron.sequence_parallel else 1)
+
+    def offload_choices(self, setting: bool | None) -> list[bool]:
+        # A CPU has no other memory to offload to.
+        return [False, True] if setting is None and self.layout.device.type != "cpu" else [bool(setting)]
 
 
 def _plan_sharding(sizes: _Sizes) -> Sharding | None:
@@ -164,18 +224,76 @@ def _plan_sharding(sizes: _Sizes) -> Sharding | None:
     if layout.num_learners == 1 and not (wanted.param_offload or wanted.optimizer_offload):
         return None
 
-    def choices(setting: bool | None) -> list[bool]:
-        # A CPU has no other memory to offload to.
-        return [False, True] if setting is None and layout.device.type != "cpu" else [bool(setting)]
-
     candidates = [
         Sharding(size, parameters, optimizer)
-        for parameters in choices(wanted.param_offload)
-        for optimizer in choices(wanted.optimizer_offload)
+        for parameters in sizes.offload_choices(wanted.param_offload)
+        for optimizer in sizes.offload_choices(wanted.optimizer_offload)
         for size in ([wanted.fsdp_size] if wanted.fsdp_size else [layout.learners_per_node, layout.num_learners])
     ]
     roomy = (c for c in candidates if sizes.resident(c) <= CROWDED_SHARE * layout.device.memory_bytes)
     return next(roomy, candidates[-1])
+
+
+def _plan_megatron(sizes: _Sizes, longest: int) -> MegatronSplit:
+    """The first that leaves room: without offload if it can, and then with the fewest devices in a replica."""
+    wanted, shape, layout = sizes.config.actor.megatron, sizes.shape, sizes.layout
+
+    def choices(setting: int | None, most: int = layout.num_learners) -> list[int]:
+        return [setting] if setting else [size for size in range(1, most + 1) if most % size == 0]
+
+    candidates = [
+        MegatronSplit(
+            tensor,
+            pipeline,
+            context,
+            expert,
+            wanted.expert_tensor_parallel_size or (tensor if expert == 1 else 1),
+            tensor > 1 and (wanted.sequence_parallel or shape.num_experts > 0),
+            parameters,
+            optimizer,
+        )
+        for parameters, optimizer, context, pipeline, tensor, expert in itertools.product(
+            sizes.offload_choices(wanted.param_offload),
+            sizes.offload_choices(wanted.optimizer_offload),
+            choices(wanted.context_parallel_size),
+            choices(wanted.pipeline_model_parallel_size),
+            choices(wanted.tensor_model_parallel_size, layout.learners_per_node),
+            choices(wanted.expert_model_parallel_size),
+        )
+    ]
+    candidates.sort(key=lambda c: (c.param_offload, c.optimizer_offload, c.tensor * c.pipeline * c.context))
+    if not (possible := [c for c in candidates if not _megatron_misfit(c, shape, layout.num_learners)]):
+        raise ConfigError(f"actor.megatron: {_megatron_misfit(candidates[0], shape, layout.num_learners)}.")
+
+    def needed(split: MegatronSplit) -> int:
+        return sizes.resident_in_megatron(split) + longest * sizes.activations(True, split) // split.context
+
+    roomy = (c for c in possible if needed(c) <= CROWDED_SHARE * layout.device.memory_bytes)
+    return next(roomy, None) or min(possible, key=needed)
+
+
+def _megatron_misfit(split: MegatronSplit, shape: ModelShape, devices: int) -> str | None:
+    tensor, pipeline = ("tensor_model_parallel_size", split.tensor), ("pipeline_model_parallel_size", split.pipeline)
+    context, expert = ("context_parallel_size", split.context), ("expert_model_parallel_size", split.expert)
+    expert_tensor = "expert_tensor_parallel_size", split.expert_tensor
+    kv_heads = shape.num_heads * shape.kv_size // shape.query_size
+    if split.expert > 1 and not shape.num_experts:
+        return f"expert_model_parallel_size={split.expert} needs a model with experts"
+    if split.layers_per_stage(shape.num_layers) * (split.pipeline - 1) >= shape.num_layers:
+        return f"pipeline_model_parallel_size={split.pipeline} leaves the last stage none of {shape.num_layers} layers"
+    if kv_heads % split.tensor and split.tensor % kv_heads:
+        return f"tensor_model_parallel_size={split.tensor} must divide the {kv_heads} K/V heads, or be a multiple"
+    for factors, total, what in (
+        ([tensor, context, pipeline], devices, "devices"),
+        ([expert, expert_tensor, pipeline], devices, "devices"),
+        ([tensor, context], shape.num_heads, "attention heads"),
+        ([tensor], shape.mlp_size, "columns of an MLP"),
+        ([expert], shape.num_experts, "experts"),
+        ([expert_tensor], shape.expert_size, "columns of an expert"),
+    ):
+        if total % math.prod(size for _, size in factors):
+            return f"{' x '.join(f'{key}={size}' for key, size in factors if size > 1)} must divide the {total} {what}"
+    return None
 
 
 def _plan_sequence_split(sizes: _Sizes, devices_needed: float) -> int:

@@ -58,10 +58,16 @@ class ChunkedHead:
     def _score(self, logits: Tensor, labels: Tensor) -> Scores:
         return _join(
             [
-                Scores(logprobs.gather(-1, labels[rows, None])[:, 0], -logprobs.exp().mul_(logprobs).sum(-1))
+                Scores(self._at_labels(logprobs, labels[rows]), -logprobs.exp().mul_(logprobs).sum(-1))
                 for rows, logprobs in self._blocks(logits)
             ]
         )
+
+    def _at_labels(self, table: Tensor, labels: Tensor) -> Tensor:
+        return table.gather(-1, labels[:, None])[:, 0]
+
+    def _add_at_labels(self, table: Tensor, labels: Tensor, values: Tensor) -> Tensor:
+        return table.scatter_add_(-1, labels[:, None], values[:, None])
 
     def _backward_chunk(self, inputs: Tensor, labels: Tensor, loss: ChunkLoss, chunk: slice) -> Scores:
         output = self.logits(inputs)
@@ -77,7 +83,7 @@ class ChunkedHead:
             factor = -by_logprob[rows, None]
             if by_entropy is not None:
                 factor = factor - by_entropy[rows, None] * (logprobs + scores.entropies[rows, None])
-            logits[rows] = logprobs.exp_().mul_(factor).scatter_add_(-1, labels[rows, None], by_logprob[rows, None])
+            logits[rows] = self._add_at_labels(logprobs.exp_().mul_(factor), labels[rows], by_logprob[rows])
         output.backward(logits)
         return scores
 

@@ -1,15 +1,15 @@
-"""Packs -> log-probs, gradients and new weights, on a transformers model."""
+"""Packs -> log-probs, gradients and new weights. `megatron` has the other kind of learner."""
 
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from verl_like.algorithms.losses import LossInputs, compute_loss, episode_log_ratios
+from verl_like.algorithms.losses import Loss, LossInputs, compute_loss, episode_log_ratios
 from verl_like.config.planner import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.learner.head import ChunkedHead, Scores
@@ -21,38 +21,32 @@ from verl_like.records import Pack
 from verl_like.storage import Folder
 
 Snapshot = dict[str, Tensor]
+HeadWork = Callable[[int, ScoredStates], Scores]
+"""A pack's index and its last hidden states -> the scores of those states. In training, it also backpropagates."""
 
 
 class Learner:
-    """With a sharded plan, all ranks of the default process group must make the same calls."""
+    """With a distributed plan, all ranks of the default process group must make the same calls."""
 
     def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, device: torch.device) -> None:
         self._config, self._files, self.plan = config, files, plan
         self._dtype: torch.dtype = getattr(torch, plan.dtype)
+        self._is_first_copy = True
         roles = [True, False] if config.needs_reference and not config.model.uses_lora else [True]
-        policies: list[Policy]
-        if plan.sharding is None:
-            policies = [WholePolicy(config, files, self._dtype, device, trains=trains) for trains in roles]
-            self._is_first_copy = True
-        else:
-            from verl_like.learner.fsdp2 import Meshes, ShardedPolicy
-
-            meshes = Meshes(plan, device)
-            policies = [ShardedPolicy(config, files, plan, meshes, trains=trains) for trains in roles]
-            self._is_first_copy = meshes.is_first_copy
+        policies = self._load_policies(roles, device)
         self.policy, self._reference = policies[0], policies[-1]
         self.model = self.policy.model
         if plan.recompute:
             self.model.recompute_activations()
-        offload = plan.sharding is not None and plan.sharding.optimizer_offload
-        self.optimizer = MasterOptimizer(self.policy, config.actor.optim, offload)
+        split = plan.sharding or plan.megatron
+        self.optimizer = MasterOptimizer(self.policy, config.actor.optim, split is not None and split.optimizer_offload)
         self._starting_adapter = self.snapshot() if config.needs_reference and config.model.uses_lora else None
 
     @torch.no_grad()
-    def score(self, pack: Pack, policy: Policy | None = None) -> Scores:
-        policy = policy or self.policy
-        scores = self._score(policy, policy.forward(pack), pack)
-        policy.end_pass()
+    def score(self, packs: Sequence[Pack], policy: Policy | None = None) -> list[Scores]:
+        scorer = policy or self.policy
+        scores = self._run(scorer, packs, lambda index, states: self._score(scorer, states, packs[index]))
+        scorer.end_pass()
         return scores
 
     @contextlib.contextmanager
@@ -60,23 +54,15 @@ class Learner:
         with self.using(self._starting_adapter):
             yield self._reference
 
-    def accumulate(self, pack: Pack, inputs: LossInputs) -> tuple[Scores, dict[str, Tensor]]:
-        """Adds the pack's share of the gradient. Returns its scores, and its shares of the loss metrics."""
-        policy, states = self.policy, self.policy.forward(pack)
-        if self._config.loss_mode == "gspo" and inputs.old_logprobs is not None:
-            # A token's gradient depends on its whole episode, which may span chunks.
-            log_ratios = self._score(policy, states, pack).logprobs - inputs.old_logprobs
-            shared = episode_log_ratios(log_ratios, inputs.kept, pack.episode_lengths)
-            inputs = dataclasses.replace(inputs, episode_log_ratios=shared)
-        own = inputs.map(lambda column: column[states.labels])
-
-        def chunk_loss(scores: Scores, chunk: slice) -> Tensor:
-            loss = compute_loss(scores.logprobs, scores.entropies, own.map(lambda column: column[chunk]), self._config)
-            return loss.total * states.counts
-
-        scores = self._head(policy).backward(states.hidden_states, pack.labels[states.labels], chunk_loss)
-        scores = _joined(policy, scores, states, pack)
-        return scores, compute_loss(scores.logprobs, scores.entropies, inputs, self._config).sums
+    def accumulate(self, packs: Sequence[Pack], inputs: Sequence[LossInputs]) -> list[tuple[Scores, dict[str, Tensor]]]:
+        """Adds up an update's gradient. Returns each pack's scores, and its shares of the loss metrics."""
+        scored = self._run(
+            self.policy, packs, lambda index, states: self._backward(states, packs[index], inputs[index])
+        )
+        return [
+            (scores, self._loss(scores, self._with_episode_ratios(own, scores, pack)).sums)
+            for scores, pack, own in zip(scored, packs, inputs, strict=True)
+        ]
 
     def snapshot(self) -> Snapshot:
         return {name: shard.tensor.to("cpu", copy=True) for name, shard in self.policy.masters.items()}
@@ -128,12 +114,63 @@ class Learner:
             config.save_pretrained(folder)
         self._files.tokenizer.save_pretrained(folder)
 
+    def _load_policies(self, roles: list[bool], device: torch.device) -> Sequence[Policy]:
+        """One for each role: True trains, and False is the reference."""
+        config, files = self._config, self._files
+        if self.plan.sharding is None:
+            return [WholePolicy(config, files, self._dtype, device, trains=trains) for trains in roles]
+        from verl_like.learner.fsdp2 import Meshes, ShardedPolicy
+
+        meshes = Meshes(self.plan, device)
+        self._is_first_copy = meshes.is_first_copy
+        return [ShardedPolicy(config, files, self.plan, meshes, trains=trains) for trains in roles]
+
+    def _run(self, policy: Policy, packs: Sequence[Pack], work: HeadWork) -> list[Scores]:
+        def run(index: int, pack: Pack) -> Scores:
+            states = policy.forward(pack)
+            return joined(policy, work(index, states), states, pack)
+
+        return [run(index, pack) for index, pack in enumerate(packs)]
+
     def _head(self, policy: Policy) -> ChunkedHead:
         return ChunkedHead(policy.model.logits, self._config.rollout.temperature, self.plan.head_chunk_tokens)
 
     def _score(self, policy: Policy, states: ScoredStates, pack: Pack) -> Scores:
-        return _joined(policy, self._head(policy).score(states.hidden_states, pack.labels[states.labels]), states, pack)
+        return self._head(policy).score(states.hidden_states, pack.labels[states.labels])
+
+    def _backward(self, states: ScoredStates, pack: Pack, inputs: LossInputs) -> Scores:
+        if self._needs_episode_ratios(inputs):
+            # A token's gradient depends on its whole episode, which may span chunks.
+            scores = joined(self.policy, self._score(self.policy, states, pack), states, pack)
+            inputs = self._with_episode_ratios(inputs, scores, pack)
+        own = inputs.map(lambda column: column[states.labels])
+
+        def chunk_loss(scores: Scores, chunk: slice) -> Tensor:
+            return self._loss(scores, own.map(lambda column: column[chunk])).total * states.counts
+
+        return self._head(self.policy).backward(states.hidden_states, pack.labels[states.labels], chunk_loss)
+
+    def _loss(self, scores: Scores, inputs: LossInputs) -> Loss:
+        return compute_loss(scores.logprobs, scores.entropies, inputs, self._config)
+
+    def _needs_episode_ratios(self, inputs: LossInputs) -> bool:
+        return self._config.loss_mode == "gspo" and inputs.old_logprobs is not None
+
+    def _with_episode_ratios(self, inputs: LossInputs, scores: Scores, pack: Pack) -> LossInputs:
+        if not self._needs_episode_ratios(inputs):
+            return inputs
+        assert inputs.old_logprobs is not None
+        shared = episode_log_ratios(scores.logprobs - inputs.old_logprobs, inputs.kept, pack.episode_lengths)
+        return dataclasses.replace(inputs, episode_log_ratios=shared)
 
 
-def _joined(policy: Policy, scores: Scores, states: ScoredStates, pack: Pack) -> Scores:
+def load_learner(config: Config, files: ModelFiles, plan: MemoryPlan, device: torch.device) -> Learner:
+    if plan.megatron is None:
+        return Learner(config, files, plan, device)
+    from verl_like.learner.megatron.learner import MegatronLearner
+
+    return MegatronLearner(config, files, plan, device)
+
+
+def joined(policy: Policy, scores: Scores, states: ScoredStates, pack: Pack) -> Scores:
     return Scores(policy.join(scores.logprobs, states, pack), policy.join(scores.entropies, states, pack))

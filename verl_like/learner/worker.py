@@ -6,7 +6,7 @@ Every rank gets every call, with the ids of whole batches, and works on the epis
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -43,7 +43,7 @@ class TrainingWorker:
     def __init__(self, learner: Learner, config: Config) -> None:
         self.learner, self._config = learner, config
         self._token_budget = learner.plan.token_budget * learner.plan.sequence_parallel_size
-        if learner.plan.sharding is not None and not learner.model.shares_prompts:
+        if learner.plan.is_distributed and not learner.model.shares_prompts:
             self._token_budget = 1  # each sequence is a call of the model, and ranks must make equally many
         self._groups: dict[int, dict[int, Columns]] = defaultdict(dict)
         self._step_version = 0
@@ -107,11 +107,16 @@ class TrainingWorker:
         def accumulate(trained: list[Columns]) -> Counter[str]:
             self.learner.optimizer.zero_gradients()
             sums: Counter[str] = Counter()
-            for members, pack in self._packs(trained):
-                inputs = loss_inputs(members, batch, importance_scale, self._config)
-                scores, shares = self.learner.accumulate(pack, inputs.map(lambda c: c.to(self.learner.model.device)))
+            members, packs = self._packs(trained)
+            device = self.learner.model.device
+            inputs = [
+                loss_inputs(own, batch, importance_scale, self._config).map(lambda c: c.to(device)) for own in members
+            ]
+            for packed, pack, (scores, shares) in zip(
+                members, packs, self.learner.accumulate(packs, inputs), strict=True
+            ):
                 sums.update({name: float(share) for name, share in shares.items()})
-                for columns, own in zip(members, _by_episode(scores, pack), strict=True):
+                for columns, own in zip(packed, _by_episode(scores, pack), strict=True):
                     columns.observe(own, self._version)
             return sums
 
@@ -140,21 +145,19 @@ class TrainingWorker:
 
     def _score(self, episodes: list[Columns], policy: Policy | None = None) -> list[tuple[Columns, Scores]]:
         def score(episodes: list[Columns]) -> list[tuple[Columns, Scores]]:
-            scored = (
-                (members, _by_episode(self.learner.score(pack, policy), pack))
-                for members, pack in self._packs(episodes)
-            )
-            return [pair for members, scores in scored for pair in zip(members, scores, strict=True)]
+            members, packs = self._packs(episodes)
+            scored = zip(members, map(_by_episode, self.learner.score(packs, policy), packs), strict=True)
+            return [pair for packed, scores in scored for pair in zip(packed, scores, strict=True)]
 
         return self._within_memory(score, episodes)
 
-    def _packs(self, episodes: list[Columns]) -> Iterator[tuple[list[Columns], Pack]]:
+    def _packs(self, episodes: list[Columns]) -> tuple[list[list[Columns]], list[Pack]]:
         model = self.learner.model
         assigned = assign_packs([columns.episode for columns in episodes], self._token_budget, model.shares_prompts)
-        packs = [[episodes[index] for index in indices] for indices in assigned]
-        num_stand_ins = self.learner.policy.most_on_any_rank(len(packs)) - len(packs)
-        for members in [*packs, *([Columns.stand_in(self._config)] for _ in range(num_stand_ins))]:
-            yield members, build_pack([columns.episode for columns in members], model.shares_prompts, model.device)
+        members = [[episodes[index] for index in indices] for indices in assigned]
+        num_stand_ins = self.learner.policy.most_on_any_rank(len(members)) - len(members)
+        members += ([Columns.stand_in(self._config)] for _ in range(num_stand_ins))
+        return members, [build_pack([c.episode for c in own], model.shares_prompts, model.device) for own in members]
 
     def _within_memory(self, work: Callable[[list[Columns]], T], episodes: list[Columns]) -> T:
         """Runs `work` again with smaller packs, and at last with recomputation, until it fits the device."""
@@ -162,7 +165,7 @@ class TrainingWorker:
             try:
                 return work(episodes)
             except torch.OutOfMemoryError as error:
-                if self.learner.plan.sharding is not None:
+                if self.learner.plan.is_distributed:
                     raise  # the other ranks are in the middle of a collective call
                 longest = max(len(s.prefix) + len(s.token_ids) for c in episodes for s in c.episode.sequences)
                 if self._token_budget > longest:

@@ -46,9 +46,30 @@ class FsdpConfig(Section):
     """Keep Adam's moments in host memory between updates. Unset: only if memory demands it."""
 
 
+class MegatronConfig(Section):
+    tensor_model_parallel_size: OptionalCount = None
+    """Devices that split each layer's weights. Unset: only as many as memory demands."""
+    pipeline_model_parallel_size: OptionalCount = None
+    """Stages that split the layers. Unset: only as many as memory demands."""
+    context_parallel_size: OptionalCount = None
+    """Devices that split each pack's tokens. Unset: 1, unless the longest sequence needs more."""
+    expert_model_parallel_size: OptionalCount = None
+    """Devices that split each layer's experts. Unset: only as many as memory demands."""
+    expert_tensor_parallel_size: OptionalCount = None
+    """Devices that split each expert. Unset: 1 with expert parallelism, else the tensor-parallel size."""
+    sequence_parallel: bool = True
+    """Tensor-parallel devices also split the tokens between layers. Always on for a model with experts."""
+    param_offload: bool | None = None
+    """Keep masters and optimizer in host memory, and free the device between passes. Unset: if memory demands it."""
+    optimizer_offload: bool | None = None
+    """Keep Adam's moments in host memory between updates. Unset: only if memory demands it."""
+    fp8: Literal["e4m3", "hybrid"] | None = None
+    """The format of Transformer Engine's FP8 matrix products."""
+
+
 class ActorConfig(Section):
-    strategy: Literal["auto", "fsdp2"] = "auto"
-    """The learner. On one device nothing is sharded."""
+    strategy: Literal["auto", "fsdp2", "megatron"] = "auto"
+    """The learner. `auto` is FSDP2, which shards nothing on one device, unless `actor.megatron` has settings."""
     ppo_mini_batch_size: PositiveInt = 256
     """Prompts an optimizer update; at most a step's."""
     ppo_epochs: PositiveInt = 1
@@ -62,6 +83,7 @@ class ActorConfig(Section):
     freeze_vision_tower: bool = False
     """Train only the language model of a vision-language model."""
     fsdp_config: FsdpConfig = FsdpConfig()
+    megatron: MegatronConfig = MegatronConfig()
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     clip_ratio: NonNegativeFloat = 0.2
     """Stands in for a bound below that is set to null."""
@@ -88,6 +110,10 @@ class ActorConfig(Section):
     kl_loss_type: KlForm = "low_var_kl"
     """Its estimator."""
     optim: OptimConfig = OptimConfig()
+
+    @property
+    def uses_megatron(self) -> bool:
+        return self.strategy == "megatron" or (self.strategy == "auto" and self.megatron != MegatronConfig())
 
     @property
     def has_kl_term(self) -> bool:
