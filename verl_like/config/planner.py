@@ -153,8 +153,11 @@ def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_promp
     sharers = min(config.rollout.n, config.rollout.val_kwargs.n) if config.data.val_files else config.rollout.n
     kv_tokens = longest_prompt / sharers + 1.5 * config.data.max_response_length
     per_seq = int(kv_tokens * 2 * shape.kv_size * shape.num_layers * sizes.width) + 12 * shape.vocabulary_size
-    engine_resident = sizes.weights if layout.num_engines else resident
+    engine_resident = sizes.engine_weights + (0 if layout.num_engines else resident - sizes.engine_in_training)
     num_seqs = config.rollout.max_num_seqs or max(min(limits.num_seqs, (usable - engine_resident) // per_seq), 1)
+    if sizes.uses_servers:  # which page their K/V
+        _check_server_split(sizes, engine_resident)
+        num_seqs, per_seq = config.rollout.max_num_seqs or limits.num_seqs, 0
     rows = num_seqs if config.data.val_files else min(num_seqs, config.step_size * config.rollout.n)
     generating = engine_resident + rows * per_seq
     peak = max(resident + head + budget * per_token, generating)
@@ -174,19 +177,36 @@ class _Sizes:
     def weights(self) -> int:
         return self.shape.num_parameters * self.width
 
+    @property
+    def uses_servers(self) -> bool:
+        return self.config.rollout.name in ("vllm", "sglang")
+
+    @property
+    def engine_weights(self) -> int:
+        """Nothing, where the embedded engine runs the learner's own model, or the servers are someone else's."""
+        config, offload = self.config, self.config.actor.fsdp_config
+        if self.uses_servers or config.rollout.servers:
+            return 0 if config.rollout.servers else self.weights // config.rollout.tensor_model_parallel_size
+        has_own_model = offload.param_offload or offload.optimizer_offload or config.actor.uses_megatron
+        return self.weights if has_own_model or self.layout.num_learners + self.layout.num_engines > 1 else 0
+
+    @property
+    def engine_in_training(self) -> int:
+        is_away = self.layout.num_engines or (self.uses_servers and self.config.rollout.free_cache_engine)
+        return 0 if is_away else self.engine_weights
+
     def resident(self, sharding: Sharding | None) -> int:
         """Frozen weights in the compute type, and in float32 the masters, gradients and Adam's two moments."""
         shape, has_reference = self.shape, self.config.needs_reference and not self.config.model.uses_lora
         frozen = (shape.num_parameters - shape.num_trainable) * self.width + has_reference * self.weights
         if sharding is None:
-            return frozen + shape.num_trainable * (16 if self.width == 4 else 18)
+            return frozen + shape.num_trainable * (16 if self.width == 4 else 18) + self.engine_in_training
         state = frozen + shape.num_trainable * (8 if sharding.optimizer_offload else 16)
         # The embedding, the head and two layers are whole at a time, with their gradients.
         gathered = (
             4 * self.width * (shape.vocabulary_size * shape.hidden_size + shape.num_parameters // shape.num_layers)
         )
-        engine = 0 if self.layout.num_engines else self.weights
-        return (0 if sharding.param_offload else state // sharding.fsdp_size) + gathered + engine
+        return (0 if sharding.param_offload else state // sharding.fsdp_size) + gathered + self.engine_in_training
 
     def resident_in_megatron(self, split: MegatronSplit) -> int:
         """A device has its part of the weights and gradients whole. Masters and moments are dealt over all devices."""
@@ -199,8 +219,9 @@ class _Sizes:
         if not split.param_offload:
             per_weight += self.config.needs_reference * self.width
             per_master = (0 if self.width == 4 else 4) + (0 if split.optimizer_offload else 8)
-        engine = 0 if self.layout.num_engines else self.weights
-        return part * per_weight // split.pipeline + shape.num_trainable * per_master // devices + engine
+        return (
+            part * per_weight // split.pipeline + shape.num_trainable * per_master // devices + self.engine_in_training
+        )
 
     def activations(self, recompute: bool, megatron: MegatronSplit | None = None) -> int:
         """What the backward pass keeps for one token. A pipeline saves nothing: each stage has packs in flight."""
@@ -214,6 +235,21 @@ class _Sizes:
     def offload_choices(self, setting: bool | None) -> list[bool]:
         # A CPU has no other memory to offload to.
         return [False, True] if setting is None and self.layout.device.type != "cpu" else [bool(setting)]
+
+
+def _check_server_split(sizes: _Sizes, needed: int) -> None:
+    size, heads, has = (
+        sizes.config.rollout.tensor_model_parallel_size,
+        sizes.shape.num_heads,
+        sizes.layout.device.memory_bytes,
+    )
+    if heads % size:
+        raise ConfigError(f"rollout.tensor_model_parallel_size={size} must divide the model's {heads} attention heads.")
+    if needed > has:
+        raise ConfigError(
+            f"Generating takes {needed / GIB:.1f} GiB a device before any K/V, and each has {has / GIB:.1f}. "
+            f"Raise rollout.tensor_model_parallel_size, which is {size}."
+        )
 
 
 def _plan_sharding(sizes: _Sizes) -> Sharding | None:
