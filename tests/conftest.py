@@ -16,10 +16,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def tiny_model(tmp_path_factory):
     """`tiny_model("qwen3")` is the folder of a tiny random model of that family."""
     from tests.tiny import save_model
+    from tests.tiny_vision import VISION_FAMILIES, save_vision_model
 
     @functools.cache
     def build(family, settings):
-        return save_model(tmp_path_factory.mktemp(family), family, **json.loads(settings))
+        save = save_vision_model if family in VISION_FAMILIES else save_model
+        return save(tmp_path_factory.mktemp(family), family, **json.loads(settings))
 
     return lambda family="llama", **settings: build(family, json.dumps(settings))
 

@@ -64,7 +64,10 @@ def correct(x, mask, settings):
 
 
 class Oracle:
-    """`groups` is a list of `(prompt ids, [(response ids, score), ...], greedy score)`."""
+    """`groups` is a list of `(prompt ids, [(response ids, score), ...], greedy score)`.
+
+    Prompt ids with images have an attribute `model_inputs`: the rest of what the stock processor gave.
+    """
 
     def __init__(self, model, reference, config, groups, engine_noise=0.0, rollout=None):
         self.model, self.config, self.width = model.eval(), config, config.data.max_response_length
@@ -95,7 +98,11 @@ class Oracle:
     def forward(self, model, rows):
         logprobs, entropies = [], []
         for prompt, ids in (self.rows[row] for row in rows):
-            logits = model(input_ids=torch.tensor([[*prompt, *ids]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+            inputs = {"input_ids": torch.tensor([[*prompt, *ids[:-1]]]), **getattr(prompt, "model_inputs", {})}
+            if "mm_token_type_ids" in inputs:
+                inputs["mm_token_type_ids"] = pad(inputs["mm_token_type_ids"], (0, len(ids) - 1))
+                model.base_model.rope_deltas = None  # Qwen would shift a text row by the last image's amount
+            logits = model(**inputs, use_cache=False).logits[0, len(prompt) - 1 :]
             logits = logits / self.config.rollout.temperature
             logprobs.append(pad(logits.log_softmax(-1)[range(len(ids)), ids], (0, self.width - len(ids))))
             entropy = logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)

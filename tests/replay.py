@@ -7,7 +7,7 @@ import numpy as np
 import peft
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.oracle import Oracle, relative_error
 from tests.tiny import VOCABULARY
@@ -44,7 +44,9 @@ def as_records(groups, rollout_logprobs, version):
         episodes, outcomes = [], []
         for ids, score in responses:
             columns = np.ones(len(ids), bool), next(logprobs)[: len(ids)].numpy(), np.full(len(ids), version, np.int32)
-            episodes.append(Episode((TokenSequence(tuple(prompt), np.array(ids), *columns),)))
+            episodes.append(
+                Episode((TokenSequence(tuple(prompt), np.array(ids), *columns, getattr(prompt, "images", ())),))
+            )
             outcomes.append(Outcome(Reward(score), 0.0, "stop", len(ids)))
         row, baseline = Prompt(tuple(prompt), "", None, "test", {}, "test"), Outcome(Reward(greedy), 0.0, "stop", 1)
         records.append(Group(number, row, tuple(outcomes), HeldEpisodes(tuple(episodes)), baseline))
@@ -96,7 +98,8 @@ class Replay:
             sharding=sharding,
             sequence_parallel_size=split,
         )
-        self.learner = Learner(config, read_model_files(config.model), plan, torch.device("cpu"))
+        self.files = read_model_files(config.model)
+        self.learner = Learner(config, self.files, plan, torch.device("cpu"))
         self.worker = TrainingWorker(self.learner, config)
         self.consumer = Consumer(OneRank(self.worker, split), config, dtype, 100, config.algorithm.kl_ctrl.kl_coef)
 
@@ -133,13 +136,17 @@ class Replay:
         return whole
 
     def _plain_model(self, path):
-        model, settings = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), self.config.model
+        loader = AutoModelForImageTextToText if self.files.images else AutoModelForCausalLM
+        model, settings = loader.from_pretrained(path, dtype=torch.float32), self.config.model
         if settings.lora_adapter_path:
             peft.PeftModel.from_pretrained(model, settings.lora_adapter_path, is_trainable=True)
         elif settings.lora_rank:
             peft.get_peft_model(
                 model, peft.LoraConfig(r=settings.lora_rank, lora_alpha=16, target_modules="all-linear")
             )
+        for name, parameter in model.named_parameters():
+            if self.config.actor.freeze_vision_tower and not any(part in name for part in ("language", "text", "lm_")):
+                parameter.requires_grad_(False)
         return model
 
     def run(self, fetches=1):
@@ -160,7 +167,9 @@ class Replay:
 
     def change(self, weights=None):
         weights = weights or self.whole()
-        return {name: weight.detach() - self.start[name] for name, weight in weights.items()}
+        # Without rotary positions a key's bias has no gradient but rounding noise, which Adam scales up.
+        names = [name for name in weights if not ("vision_model" in name and name.endswith("k_proj.bias"))]
+        return {name: weights[name].detach() - self.start[name] for name in names}
 
 
 def assert_equals_oracle(replay):

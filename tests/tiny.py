@@ -59,12 +59,15 @@ def make_tokenizer(chat_template=CHAT_TEMPLATE):
 def save_model(folder, family="llama", *, seed=0, chat_template=CHAT_TEMPLATE, **settings):
     config = AutoConfig.for_model(family, **{**SHAPE, **(FAMILIES | UNSHARED_FAMILIES).get(family, {}), **settings})
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config)
+    save_unsettled(AutoModelForCausalLM.from_config(config), folder)
+    make_tokenizer(chat_template).save_pretrained(folder)
+    return str(folder)
+
+
+def save_unsettled(model, folder):
     with torch.no_grad():
         # Fresh biases are 0 and fresh norms are 1, which would hide mistakes in handling them.
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
     model.save_pretrained(folder)
-    make_tokenizer(chat_template).save_pretrained(folder)
-    return str(folder)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsBytes
 
 if TYPE_CHECKING:
     # Reward processes import this file, and should not pay for either library.
@@ -16,7 +16,33 @@ FinishReason = Literal["stop", "length", "abort"]
 
 @dataclass(frozen=True)
 class Image:
-    data: bytes
+    """An image at its place among tokens."""
+
+    key: int
+    """A hash of its file."""
+    size: tuple[int, int]
+    """Width and height, once scaled."""
+    token_ids: tuple[int, ...] = field(compare=False, repr=False)
+    """What stands for it: placeholders that its features replace, and any tokens that frame them."""
+    grid: tuple[int, int] | None
+    """The rows and columns of its placeholders, for a model with three axes of position."""
+    file: SupportsBytes = field(compare=False, repr=False)
+    """Once it is decoded: the scaled image as a PNG file if a server needs that, and otherwise empty."""
+    start: int = 0
+    tower_input: NDArray[np.uint8] | None = field(default=None, compare=False, repr=False)
+    """None until it is decoded."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @property
+    def identity(self) -> tuple[int, tuple[int, int]]:
+        """Of its pixels, wherever it stands."""
+        return self.key, self.size
+
+    def shifted(self, num_tokens: int) -> Image:
+        return replace(self, start=self.start + num_tokens)
 
 
 @dataclass(frozen=True)
@@ -25,7 +51,7 @@ class Prompt:
 
     token_ids: tuple[int, ...]
     text: str
-    """What the model reads, after the chat template. For rewards and people only."""
+    """What the model reads, after the chat template, with one placeholder an image. For rewards and people only."""
     truth: Any
     data_source: str
     extra_info: dict[str, Any]
@@ -36,6 +62,7 @@ class Prompt:
     messages: tuple[dict[str, Any], ...] = field(default=(), compare=False)
     """What the chat template made `text` of."""
     images: tuple[Image, ...] = ()
+    """Their tokens are among `token_ids`."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +81,16 @@ class TokenSequence:
     """Tokens as the engine saw them. The columns are aligned with `token_ids`, which follow `prefix`."""
 
     prefix: tuple[int, ...]
-    """Context that is never trained on. Sequences with equal prefixes share their computation."""
+    """Context that is never trained on. Sequences with equal prefixes and images share their computation."""
     token_ids: NDArray[np.int64]
     sampled: NDArray[np.bool_]
     rollout_logprobs: NDArray[np.float32]
     versions: NDArray[np.int32]
     images: tuple[Image, ...] = ()
-    """Those whose tokens are in the prefix."""
+    """Those whose tokens are in the prefix, decoded."""
+
+    def shares_prefix(self, other: TokenSequence) -> bool:
+        return self.prefix == other.prefix and self.images == other.images
 
 
 @dataclass(frozen=True)
@@ -136,9 +166,12 @@ class Pack:
 
     token_ids: Tensor
     positions: Tensor
+    """`[tokens]`, or `[3, tokens]` with images on a grid."""
     families: tuple[Family, ...]
     scored: Tensor
     """For each label, the index of the token whose output predicts it."""
     labels: Tensor
     episode_lengths: tuple[int, ...]
     """How many of the labels, in order, belong to each episode."""
+    images: tuple[Image, ...] = ()
+    """Their starts count from the pack's first token."""

@@ -44,10 +44,15 @@ _JSON = json.JSONDecoder(parse_float=_SpelledFloat)
 
 def read_parquet(path: Path) -> NumberedRows:
     try:
-        with pq.ParquetFile(path, pre_buffer=False) as file:
-            yield from read_arrow(file.iter_batches(ARROW_BATCH_ROWS, use_threads=False))
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            yield from read_arrow(file.iter_batches(batch_rows(file.schema_arrow), use_threads=False))
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} cannot be read as parquet: {error} Download or export it again.") from error
+
+
+def batch_rows(schema: pa.Schema) -> int:
+    """Few where a row may hold whole image files."""
+    return 8 if any("binary" in str(kind) for kind in schema.types) else ARROW_BATCH_ROWS
 
 
 def read_arrow(batches: Iterable[pa.RecordBatch | pa.Table]) -> NumberedRows:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from verl_like.data.files import ARROW_BATCH_ROWS, NumberedRows, read_arrow
+from verl_like.data.files import NumberedRows, batch_rows, read_arrow
 from verl_like.errors import DataError
 
 
@@ -25,7 +25,8 @@ def read_dataset(name: str, config: str | None, choose_split: Callable[[Collecti
                 f"Cannot load the data set {name}: {reason}\n"
                 "Check the name, which has the form owner/name[:config][@split], or give the path of a local file."
             ) from error
-        yield from read_arrow(splits[choose_split(list(splits))].with_format("arrow").iter(ARROW_BATCH_ROWS))
+        split = splits[choose_split(list(splits))]
+        yield from read_arrow(split.with_format("arrow").iter(batch_rows(split.data.schema)))
 
 
 @contextmanager

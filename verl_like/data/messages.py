@@ -8,6 +8,7 @@ from verl_like.data.columns import RowError, is_blank, offer, preview
 
 Message = dict[str, Any]
 
+IMAGE_MARK = "<image>"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:""", re.DOTALL)
 
@@ -60,7 +61,16 @@ def _read_message(raw: Any) -> Message:
 def _read_part(part: Any) -> str:
     if isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
         return part["text"]
+    if isinstance(part, dict) and {key: value for key, value in part.items() if value} == {"type": "image"}:
+        return IMAGE_MARK
     raise RowError(
-        f"a message has a part that is not text: {preview(part)}. Images and other media are not supported; "
-        "use text-only rows."
+        f"a message has a part that is not text: {preview(part)}. Write {IMAGE_MARK} where an image belongs, and put "
+        "the image in the column that data.image_key names. Other media are not supported."
     )
+
+
+def in_parts(message: Message) -> Message:
+    """With its content as the chat templates of vision-language models take it."""
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+    parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts or [{"type": "text", "text": ""}]}

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from verl_like.config.schema.data import DataConfig
 from verl_like.data.files import ARROW_BATCH_ROWS
+from verl_like.data.images import ImageStore
+from verl_like.data.prompt_images import PromptImages
 from verl_like.data.rows import read_examples
 from verl_like.data.sources import Source, open_source
 from verl_like.data.tokens import check_chat_template, tokenize
@@ -22,6 +24,8 @@ from verl_like.records import Prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from verl_like.models.image_processor import ImageProcessor
 
 Indices = NDArray[np.int64]
 
@@ -53,7 +57,7 @@ class PromptSet:
     """Prompts in Arrow tables. Rows with the same conversation share its text and tokens."""
 
     fingerprint: str
-    """A hash of the tokens, truths and data sources, in order."""
+    """A hash of the tokens, images, truths and data sources, in order."""
     longest: int
     """Tokens in the longest prompt."""
     num_dropped: int
@@ -61,10 +65,18 @@ class PromptSet:
     num_truncated: int
 
     def __init__(
-        self, rows: _Rows, row_indices: Indices, tokens: pa.Table, token_indices: Indices, limit: int, num_dropped: int
+        self,
+        rows: _Rows,
+        row_indices: Indices,
+        tokens: pa.Table,
+        token_indices: Indices,
+        images: PromptImages,
+        limit: int,
+        num_dropped: int,
     ) -> None:
         self._rows, self._row_indices = rows, row_indices
         self._tokens, self._token_indices = tokens, token_indices
+        self._images = images
         full_lengths = tokens["full_length"].to_numpy()[token_indices]
         hashes = np.stack([rows.table["hash"].to_numpy()[row_indices], tokens["hash"].to_numpy()[token_indices]])
         self.fingerprint = xxhash.xxh3_128_hexdigest(hashes.tobytes())
@@ -79,8 +91,11 @@ class PromptSet:
     def __getitem__(self, index: int) -> Prompt:
         row, conversation = int(self._row_indices[index]), int(self._token_indices[index])
         truth, data_source, extra_info, names_source = pickle.loads(self._rows.table["reward_inputs"][row].as_py())
+        token_ids, images = self._images.expand(
+            self._tokens["token_ids"][conversation].values.to_pylist(), self._tokens["images"][conversation].as_py()
+        )
         return Prompt(
-            token_ids=tuple(self._tokens["token_ids"][conversation].values.to_pylist()),
+            token_ids=token_ids,
             text=self._tokens["text"][conversation].as_py(),
             truth=truth,
             data_source=data_source,
@@ -88,6 +103,7 @@ class PromptSet:
             origin=self._rows.origin(row),
             names_source=names_source,
             messages=tuple(json.loads(self._tokens["messages"][conversation].as_py())),
+            images=images,
         )
 
     def one_for_each_truth(self) -> Iterator[Prompt]:
@@ -107,12 +123,15 @@ def load_prompts(
     max_samples: int | None,
     seed: int,
     key: str,
+    image_processor: "ImageProcessor | None" = None,
 ) -> PromptSet:
     """The rows of `files`, in order. `key` is the setting that named them: `data.train_files` or `data.val_files`."""
     if not files:
         raise DataError(f"{key} is not set. Give it a parquet, JSONL, JSON or CSV file, or a hub data set.")
     check_chat_template(tokenizer, config)
-    rows, conversations = _read([open_source(entry, key, config.prompt_key) for entry in files], config, key)
+    images = PromptImages(image_processor, config)
+    sources = [open_source(entry, key, config.prompt_key) for entry in files]
+    rows, conversations = _read(sources, images.store, config, key)
 
     row_indices = np.arange(len(rows.table))
     if max_samples is not None and max_samples < len(row_indices):
@@ -124,22 +143,26 @@ def load_prompts(
         rows.table["conversation"].to_numpy()[row_indices], return_index=True, return_inverse=True
     )
     origins = (rows.origin(row) for row in row_indices[first_uses])
-    tokens = tokenize(zip(origins, (json.loads(conversations[i]) for i in used), strict=True), tokenizer, config)
+    stored = ((origin, *json.loads(conversations[i])) for origin, i in zip(origins, used, strict=True))
+    tokens = tokenize(stored, tokenizer, images, config)
 
     kept = _apply_limit(tokens["full_length"].to_numpy()[token_indices], rows, row_indices, config, key)
     num_dropped = int((~kept).sum())
-    return PromptSet(rows, row_indices[kept], tokens, token_indices[kept], config.max_prompt_length, num_dropped)
+    return PromptSet(
+        rows, row_indices[kept], tokens, token_indices[kept], images, config.max_prompt_length, num_dropped
+    )
 
 
-def _read(sources: list[Source], config: DataConfig, key: str) -> tuple[_Rows, list[bytes]]:
-    """The rows, and their distinct conversations as JSON."""
+def _read(sources: list[Source], store: ImageStore, config: DataConfig, key: str) -> tuple[_Rows, list[bytes]]:
+    """The rows, and their distinct conversations as JSON: the messages, and where their images are."""
     conversations: dict[bytes, int] = {}
 
     def records(source_index: int, source: Source) -> Iterator[tuple[Any, ...]]:
         number = None
-        for number, (messages, truth, data_source, *rest) in read_examples(source, config):
+        for number, (messages, images, truth, data_source, *rest) in read_examples(source, config):
+            as_json = _encode_json([messages, list(map(store.add, images))])
             try:
-                conversation = conversations.setdefault(_encode_json(messages).encode(), len(conversations))
+                conversation = conversations.setdefault(as_json.encode(), len(conversations))
             except UnicodeEncodeError:
                 raise DataError(
                     f"{source.location} {number}: the prompt has half of a Unicode surrogate pair. Remove it."

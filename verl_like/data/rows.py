@@ -4,6 +4,7 @@ import datetime
 import decimal
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_like.config.schema.data import DataConfig
@@ -20,6 +21,7 @@ from verl_like.data.columns import (
     require_path,
     value_at,
 )
+from verl_like.data.images import read_images
 from verl_like.data.messages import Message, last_user_message, read_messages
 from verl_like.data.sources import Source
 from verl_like.errors import DataError
@@ -34,6 +36,7 @@ _TEMPLATE_FIELD = re.compile(r"(?<!\\boxed)\{([^{}]+)\}")
 
 class Example(NamedTuple):
     messages: list[Message]
+    images: list[bytes | Path]
     truth: Any
     data_source: str
     extra_info: dict[str, Any]
@@ -69,10 +72,12 @@ class _Layout:
             self._truths = [require_path(names, config.answer_key, "data.answer_key")]
         self._data_source = find_path(names, config.reward_fn_key)
         self._extra_info = find_column(names, "extra_info")
-        self._media = [column for name in _MEDIA_COLUMNS if (column := find_column(names, name))]
+        self._images, self._folder = find_path(names, config.image_key) or find_path(names, "image"), source.folder
+        media = (find_column(names, name) for name in _MEDIA_COLUMNS)
+        self._media = [column for column in media if column and (column,) != self._images]
         self._fields = _template_fields(config.prompt_template, names, self._prompt)
 
-        paths = [self._prompt, self._data_source, *self._truths[:1]]
+        paths = [self._prompt, self._data_source, self._images, *self._truths[:1]]
         # A nested column has more in it than the field that was taken, so it stays.
         taken = {path[0] for path in paths if path and (len(path) == 1 or path == _VERL_TRUTH)}
         self._others = [name for name in names if name not in {*taken, *self._media, self._extra_info}]
@@ -84,14 +89,22 @@ class _Layout:
     def read(self, row: Row) -> Example:
         for column in self._media:
             if not is_blank(row[column]) and row[column] not in ([], "[]"):
-                raise RowError(f"{column!r} is not empty, and images and videos are not supported. Use text-only rows.")
+                raise RowError(
+                    f"{column!r} is not empty. Images come from data.image_key alone; videos are not supported."
+                )
+        images = read_images(value_at(row, self._images), self._folder) if self._images else []
         extra_info = {name: row[name] for name in self._others}
         if self._extra_info:
             extra_info.update(as_object(row[self._extra_info], self._extra_info))
         named_source = value_at(row, self._data_source) if self._data_source else None
         data_source = self._default_data_source if is_blank(named_source) else str(named_source).strip()
         return Example(
-            self._read_conversation(row), self._read_truth(row), data_source, extra_info, not is_blank(named_source)
+            self._read_conversation(row),
+            images,
+            self._read_truth(row),
+            data_source,
+            extra_info,
+            not is_blank(named_source),
         )
 
     def _read_conversation(self, row: Row) -> list[Message]:

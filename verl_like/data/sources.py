@@ -29,6 +29,8 @@ class Source:
     """For rows that name none."""
     rows: files.NumberedRows
     """Read on demand, once."""
+    folder: Path | None = None
+    """Of a file: where the relative paths in its rows start."""
 
     @property
     def location(self) -> str:
@@ -70,13 +72,13 @@ def _local_path(text: str) -> Path:
 def _open_file(path: Path, key: str, prompt_key: str) -> Source:
     match path.suffix.lower():
         case ".parquet":
-            return Source(str(path), "row", path.stem, files.read_parquet(path))
+            return Source(str(path), "row", path.stem, files.read_parquet(path), path.parent)
         case ".json" | ".jsonl" | ".ndjson" if files.holds_json_array(path):
-            return Source(str(path), "row", path.stem, files.read_json_array(path))
+            return Source(str(path), "row", path.stem, files.read_json_array(path), path.parent)
         case ".json" | ".jsonl" | ".ndjson":
-            return Source(str(path), "line", path.stem, files.read_json_lines(path))
+            return Source(str(path), "line", path.stem, files.read_json_lines(path), path.parent)
         case ".csv" | ".tsv":
-            return Source(str(path), "line", path.stem, files.read_csv(path, prompt_key))
+            return Source(str(path), "line", path.stem, files.read_csv(path, prompt_key), path.parent)
         case _:
             raise DataError(f"{key}: {path} has an unknown file type. Use .parquet, .jsonl, .json, .csv or .tsv.")
 

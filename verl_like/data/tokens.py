@@ -9,18 +9,22 @@ import pyarrow as pa
 import xxhash
 
 from verl_like.config.schema.data import DataConfig
-from verl_like.data.messages import Message
+from verl_like.data.images import Location
+from verl_like.data.messages import IMAGE_MARK, Message, in_parts
+from verl_like.data.prompt_images import PromptImages
 from verl_like.errors import DataError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _BATCH_SIZE = 512
+_PROBE = "Is this text kept?"
 _SCHEMA = pa.schema(
     {
         "messages": pa.large_string(),
         "text": pa.large_string(),
         "token_ids": pa.large_list(pa.int32()),
+        "images": pa.large_string(),
         "full_length": pa.int64(),
         "hash": pa.uint64(),
     }
@@ -35,26 +39,45 @@ def check_chat_template(tokenizer: "PreTrainedTokenizerBase", config: DataConfig
 
 
 def tokenize(
-    conversations: Iterable[tuple[str, list[Message]]], tokenizer: "PreTrainedTokenizerBase", config: DataConfig
+    conversations: Iterable[tuple[str, list[Message], list[Location]]],
+    tokenizer: "PreTrainedTokenizerBase",
+    images: PromptImages,
+    config: DataConfig,
 ) -> pa.Table:
-    """One row for each (origin, messages). `full_length` counts the tokens before any were cut."""
-    rendered = ((messages, _render(origin, messages, tokenizer, config)) for origin, messages in conversations)
-    batches = []
-    while batch := list(islice(rendered, _BATCH_SIZE)):
+    """One row for each (origin, messages, images). `token_ids` has one placeholder for each image.
+
+    `full_length` counts all of the images' tokens, and any that were cut.
+    """
+    remaining, batches = iter(conversations), []
+    # Some templates silently leave out content that is plain text.
+    needs_parts = images.are_read and _PROBE not in _render(
+        "A trial", [{"role": "user", "content": _PROBE}], tokenizer, config
+    )
+
+    def for_template(message: Message) -> Message:
+        return in_parts(message) if needs_parts or (images.are_read and IMAGE_MARK in message["content"]) else message
+
+    while batch := list(islice(remaining, _BATCH_SIZE)):
+        origins, marked, locations = zip(*batch, strict=True)
+        checked = images.check(origins, marked, locations)
+        chats = [list(map(for_template, messages)) for messages in marked]
+        texts = [_render(origin, chat, tokenizer, config) for origin, chat in zip(origins, chats, strict=True)]
         # The template has written the special tokens; adding them again would double the BOS.
-        encoded = tokenizer(
-            [text for _, text in batch], add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
+        encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
         rows = []
-        for (messages, text), full_ids in zip(batch, encoded["input_ids"], strict=True):
-            ids = _truncate(full_ids, config)
+        for origin, messages, text, full_ids, own in zip(origins, chats, texts, encoded, checked, strict=True):
+            full_length = images.count_tokens(origin, full_ids, own)
+            ids = full_ids if own else _truncate(full_ids, config)
             rows.append(
                 {
                     "messages": json.dumps(messages),
                     "text": text if len(ids) == len(full_ids) else tokenizer.decode(ids),
                     "token_ids": ids,
-                    "full_length": len(full_ids),
-                    "hash": xxhash.xxh3_64_intdigest(repr(ids).encode()),
+                    "images": json.dumps(own) if own else None,
+                    "full_length": full_length,
+                    "hash": xxhash.xxh3_64_intdigest(
+                        repr([*ids, *((image.key, image.size) for image in own)]).encode()
+                    ),
                 }
             )
         batches.append(pa.RecordBatch.from_pylist(rows, _SCHEMA))

@@ -21,7 +21,7 @@ from verl_like.learner.policy import ScoredStates, Shard
 from verl_like.learner.ulysses import split_forward
 from verl_like.models.files import ModelFiles
 from verl_like.models.language_model import LanguageModel
-from verl_like.models.loading import add_adapter, build_without_weights, load_weights
+from verl_like.models.loading import build_without_weights, choose_trained, load_weights, vision_of
 from verl_like.records import Pack
 
 
@@ -58,14 +58,15 @@ class ShardedPolicy:
         )  # with offload, the shard may not fit the device
         module, rows = _load_own_rows(config, files, stored_dtype, on_host)
         module.requires_grad_(trains)
-        self.adapted = add_adapter(module, settings, config.trainer.seed) if settings.uses_lora else None
+        self.adapted = choose_trained(module, config)
         self._root: Any = _shard(_Root(module, meshes.device), plan, meshes)
         while rows:
             owner, name, own_rows = rows.pop()
             if len(local := getattr(owner, name).to_local().detach()):
                 local.copy_(own_rows)
 
-        self.model = LanguageModel(module, dtype, config.data.max_length, self._root)
+        vision = vision_of(module, files, config, self.most_on_any_rank)
+        self.model = LanguageModel(module, dtype, config.data.max_length, self._root, vision)
         self.end_pass()
         if meshes.sequence is not None and not self.model.shares_prompts:
             raise ConfigError(
@@ -77,7 +78,7 @@ class ShardedPolicy:
     def forward(self, pack: Pack) -> ScoredStates:
         if self._meshes.sequence is not None:
             return split_forward(self.model, pack, self._meshes.sequence)
-        hidden_states = self.model.packed_hidden_states(pack.token_ids, pack.positions, pack.families)
+        hidden_states = self.model.packed_hidden_states(pack.token_ids, pack.positions, pack.families, pack.images)
         return ScoredStates(hidden_states.index_select(0, pack.scored), slice(None))
 
     def join(self, values: Tensor, states: ScoredStates, pack: Pack) -> Tensor:
@@ -99,6 +100,12 @@ class ShardedPolicy:
     def whole_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._parameters.items():
             yield name, parameter.detach().to(self._meshes.device, dtype).full_tensor()
+
+    def frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
+        parameters: dict[str, Any] = dict(self.model.module.named_parameters())
+        return (
+            (name, p.to(self._meshes.device).full_tensor()) for name, p in parameters.items() if not p.requires_grad
+        )
 
     def total_norm(self, local_norm: Tensor) -> Tensor:
         squares = local_norm.square().to(self._meshes.device)

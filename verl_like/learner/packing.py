@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from verl_like.records import Episode, Family, Pack, TokenSequence
+from verl_like.models.vision import join_positions, token_positions
+from verl_like.records import Episode, Family, Image, Pack, TokenSequence
 
 
 @dataclass
@@ -21,7 +22,7 @@ def assign_packs(episodes: Sequence[Episode], token_budget: int, share_prefixes:
     runs: list[_Bin] = []
     for index, episode in enumerate(episodes):
         size, prefix = _num_tokens(episode), episode.sequences[0].prefix
-        shares = share_prefixes and index > 0 and episodes[index - 1].sequences[-1].prefix == prefix
+        shares = share_prefixes and index > 0 and episodes[index - 1].sequences[-1].shares_prefix(episode.sequences[0])
         if shares and runs[-1].num_tokens + size - len(prefix) <= token_budget:
             runs[-1].members.append(index)
             runs[-1].num_tokens += size - len(prefix)
@@ -41,31 +42,35 @@ def assign_packs(episodes: Sequence[Episode], token_budget: int, share_prefixes:
 def build_pack(episodes: Sequence[Episode], share_prefixes: bool, device: torch.device) -> Pack:
     families: list[list[TokenSequence]] = []
     for sequence in (sequence for episode in episodes for sequence in episode.sequences):
-        if share_prefixes and families and families[-1][0].prefix == sequence.prefix:
+        if share_prefixes and families and families[-1][0].shares_prefix(sequence):
             families[-1].append(sequence)
         else:
             families.append([sequence])
 
     token_ids, positions, scored, labels, layout = [], [], [], [], []
+    images: list[Image] = []
     end = 0
     for family in families:
         prefix_length = len(family[0].prefix)
         token_ids.append(np.array(family[0].prefix))
-        positions.append(np.arange(prefix_length))
+        # One more than the prefix has, to learn where the positions go on.
+        of_prefix = token_positions(prefix_length + 1, family[0].images)
+        positions.append(of_prefix[:, :-1])
+        images += [image.shifted(end) for image in family[0].images]
         end = prefix_end = end + prefix_length
         for sequence in family:
             # Nothing is predicted from the last token, so it is not fed; the first is predicted from the prefix.
             fed = sequence.token_ids[:-1]
             token_ids.append(fed)
-            positions.append(prefix_length + np.arange(len(fed)))
+            positions.append(of_prefix[:, -1:] + np.arange(len(fed)))
             scored.append(np.r_[prefix_end - 1, end : end + len(fed)][sequence.sampled])
             labels.append(sequence.token_ids[sequence.sampled])
             end += len(fed)
         layout.append(Family(prefix_length, tuple(len(s.token_ids) - 1 for s in family if len(s.token_ids) > 1)))
 
-    flat = [torch.from_numpy(np.concatenate(parts)).to(device) for parts in (token_ids, positions, scored, labels)]
+    flat = [torch.from_numpy(np.concatenate(parts)).to(device) for parts in (token_ids, scored, labels)]
     lengths = tuple(sum(int(sequence.sampled.sum()) for sequence in episode.sequences) for episode in episodes)
-    return Pack(flat[0], flat[1], tuple(layout), flat[2], flat[3], lengths)
+    return Pack(flat[0], join_positions(positions).to(device), tuple(layout), flat[1], flat[2], lengths, tuple(images))
 
 
 def _num_tokens(episode: Episode) -> int:

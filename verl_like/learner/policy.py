@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from verl_like.config.schema import Config
 from verl_like.models.files import ModelFiles
 from verl_like.models.language_model import LanguageModel
-from verl_like.models.loading import add_adapter, load_weights
+from verl_like.models.loading import choose_trained, load_weights, vision_of
 from verl_like.records import Pack
 
 
@@ -51,6 +51,9 @@ class Policy(Protocol):
     def whole_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """The trained weights, one at a time. Every rank must take all of them."""
 
+    def frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The others, likewise."""
+
     def total_norm(self, local_norm: Tensor) -> Tensor: ...
 
     def most_on_any_rank(self, count: int) -> int: ...
@@ -61,17 +64,19 @@ class WholePolicy:
         settings = config.model
         module = load_weights(files, settings, torch.float32 if trains and not settings.uses_lora else dtype, device)
         module.requires_grad_(trains)
-        self.adapted = add_adapter(module, settings, config.trainer.seed) if settings.uses_lora else None
+        self.adapted = choose_trained(module, config)
         self._parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.masters = {name: _split_off_master(weight, dtype) for name, weight in self._parameters.items()}
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(dtype)
         # A dense gradient for the embedding would be a whole new table for each pack.
         for embedding in module.modules():
             if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
                 embedding.sparse = True
-        self.model = LanguageModel(module, dtype, config.data.max_length)
+        self.model = LanguageModel(module, dtype, config.data.max_length, vision=vision_of(module, files, config))
 
     def forward(self, pack: Pack) -> ScoredStates:
-        hidden_states = self.model.packed_hidden_states(pack.token_ids, pack.positions, pack.families)
+        hidden_states = self.model.packed_hidden_states(pack.token_ids, pack.positions, pack.families, pack.images)
         return ScoredStates(hidden_states.index_select(0, pack.scored), slice(None))
 
     def join(self, values: Tensor, states: ScoredStates, pack: Pack) -> Tensor:
@@ -88,6 +93,9 @@ class WholePolicy:
     def whole_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._parameters.items():
             yield name, parameter.detach() if parameter.dtype == dtype else self.masters[name].tensor.to(dtype)
+
+    def frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, weight) for name, weight in self.model.module.named_parameters() if not weight.requires_grad)
 
     def total_norm(self, local_norm: Tensor) -> Tensor:
         return local_norm

@@ -25,11 +25,13 @@ def split_forward(model: LanguageModel, pack: Pack, group: dist.ProcessGroup) ->
         return _exchange(whole(query, key, value, layer), group, split=2, join=1)
 
     token_ids, positions = (
-        torch.nn.functional.pad(column, (0, padding)).chunk(size)[group.rank()]
+        torch.nn.functional.pad(column, (0, padding)).chunk(size, -1)[group.rank()]
         for column in (pack.token_ids, pack.positions)
     )
-    hidden_states = model.hidden_states(token_ids[None], positions[None], attend)[0]
-    rows = pack.scored - group.rank() * len(token_ids)
+    first_token = group.rank() * len(token_ids)
+    images = [image.shifted(-first_token) for image in pack.images]
+    hidden_states = model.hidden_states(token_ids[None], positions[..., None, :], attend, images)[0]
+    rows = pack.scored - first_token
     own = ((rows >= 0) & (rows < len(token_ids))).nonzero()[:, 0]
     if len(own):
         return ScoredStates(hidden_states.index_select(0, rows[own]), own)

@@ -14,6 +14,8 @@ from transformers.utils import cached_file
 
 from verl_like.config.schema.model import ModelConfig
 from verl_like.errors import ConfigError
+from verl_like.models.image_processor import ImageProcessor, read_image_processor
+from verl_like.models.vision import FeatureCache
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,19 @@ class ModelFiles:
     stop_token_ids: frozenset[int]
     identity: str
     """Changes with the weights and their config, and not with the folder that holds them."""
+    images: ImageProcessor | None
+    """None for a model of text alone."""
+    image_features: FeatureCache
+
+    @property
+    def media_token_ids(self) -> frozenset[int]:
+        """Placeholders. One that is sampled must end its response, since a server would look for its image."""
+        return self.images.media_token_ids if self.images else frozenset()
+
+    def save_processors(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        if self.images:
+            self.images.save(folder)
 
 
 def read_model_files(settings: ModelConfig) -> ModelFiles:
@@ -41,15 +56,18 @@ def read_model_files(settings: ModelConfig) -> ModelFiles:
         stock = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
         config = _override(stock, path, settings.override_config) if settings.override_config else stock
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
+        images = read_image_processor(path, config, tokenizer, settings.image_processor_kwargs)
     if getattr(config, "quantization_config", None):
         raise ConfigError(f"model.path={path} is quantized, and cannot be trained. Use the model's unquantized form.")
-    if settings.custom_chat_template is not None:
-        tokenizer.chat_template = settings.custom_chat_template
+    # The tokenizer's own template may know nothing of images.
+    with_images = images.stored_settings.get("chat_template") if images else None
+    tokenizer.chat_template = settings.custom_chat_template or with_images or tokenizer.chat_template
     # A hub model's weights may not be here yet, but its files are cached in a folder named for their revision.
     config_file = Path(cached_file(path, "config.json") or "")
     weights = weights_identity(folder) if folder.is_dir() else f"{path}@{config_file.parent.name}"
     identity = f"{weights}, config {xxhash.xxh3_64_hexdigest(config_file.read_bytes())}"
-    return ModelFiles(path, config, tokenizer, _stop_token_ids(path, config, tokenizer), identity)
+    features = FeatureCache(int(settings.image_cache_gib * 2**30))
+    return ModelFiles(path, config, tokenizer, _stop_token_ids(path, config, tokenizer), identity, images, features)
 
 
 @contextlib.contextmanager

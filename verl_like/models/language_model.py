@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,18 +15,25 @@ from verl_like.errors import ConfigError
 from verl_like.models.attention import IMPLEMENTATION, Attention, PackedAttention, UnsupportedAttention
 from verl_like.models.cpu_layers import use_lean_layers
 from verl_like.models.cpu_linear import use_onednn
-from verl_like.records import Family
+from verl_like.models.vision import Vision
+from verl_like.records import Family, Image
 
 
 class LanguageModel:
     def __init__(
-        self, module: PreTrainedModel, dtype: torch.dtype, max_length: int, root: nn.Module | None = None
+        self,
+        module: PreTrainedModel,
+        dtype: torch.dtype,
+        max_length: int,
+        root: nn.Module | None = None,
+        vision: Vision | None = None,
     ) -> None:
         """For a sharded module, `root(work)` calls `work` with its outermost weights gathered, and leaves them so."""
         self._enter: Callable[[Callable[[], Tensor]], Tensor] = root or (lambda work: work())
         # Never leaves evaluation mode: dropout would make the learner's policy differ from the engine's.
         self.module = module.eval()
-        self.backbone = module.base_model
+        self.backbone: Any = module.base_model.get_decoder() if vision else module.base_model
+        self._vision = vision
         self.head: nn.Module = module.get_output_embeddings()
         self.device = getattr(root, "device", module.device)
         if self.device.type == "cpu":
@@ -40,15 +47,29 @@ class LanguageModel:
         """False where tokens also mix outside plain attention. Such a model runs a sequence at a time."""
         self._choose_attention(max_length)
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, attend: Attention) -> Tensor:
-        """`[batch, tokens]` -> `[batch, tokens, hidden]`, for a model that shares prompts."""
-        arguments = {"position_ids": positions, "use_cache": False, "attend": attend, "windows": self._windows}
-        return self._enter(lambda: self.backbone(input_ids=token_ids, **arguments).last_hidden_state)
+    def hidden_states(
+        self, token_ids: Tensor, positions: Tensor, attend: Attention, images: Sequence[Image] | None = None
+    ) -> Tensor:
+        """`[batch, tokens]` -> `[batch, tokens, hidden]`, for a model that shares prompts.
 
-    def packed_hidden_states(self, token_ids: Tensor, positions: Tensor, families: tuple[Family, ...]) -> Tensor:
+        With `images`, even none, the batch is one row. Positions may have a first axis of 3.
+        """
+        arguments = {"position_ids": positions, "use_cache": False, "attend": attend, "windows": self._windows}
+        return self._enter(lambda: self.backbone(**self._inputs(token_ids, images), **arguments).last_hidden_state)
+
+    def _inputs(self, token_ids: Tensor, images: Sequence[Image] | None) -> dict[str, Any]:
+        if self._vision is None or images is None:
+            return {"input_ids": token_ids}
+        embedded = self._vision.embed(self.backbone.get_input_embeddings()(token_ids[0]), images)
+        for_layers = {"visual_pos_masks": embedded.is_image[None], "deepstack_visual_embeds": embedded.layer_features}
+        return {"inputs_embeds": embedded.embeddings[None], **(for_layers if embedded.layer_features else {})}
+
+    def packed_hidden_states(
+        self, token_ids: Tensor, positions: Tensor, families: tuple[Family, ...], images: Sequence[Image] = ()
+    ) -> Tensor:
         """`[tokens]` -> `[tokens, hidden]`. Unless the model shares prompts, a family has at most one suffix."""
         if self.shares_prompts:
-            return self.hidden_states(token_ids[None], positions[None], PackedAttention(families))[0]
+            return self.hidden_states(token_ids[None], positions[..., None, :], PackedAttention(families), images)[0]
         sequences = token_ids.split([family.prefix_length + sum(family.suffix_lengths) for family in families])
         plain = functools.partial(self.backbone, use_cache=False)
         return self._enter(lambda: torch.cat([plain(input_ids=ids[None]).last_hidden_state[0] for ids in sequences]))
@@ -90,7 +111,7 @@ class LanguageModel:
             self._config._attn_implementation, self.shares_prompts = stock_attention, False
 
         hidden = self.packed_hidden_states(sequence, torch.arange(8), (Family(8),))
-        if not _agree(self.logits(hidden), expected):
+        if self._vision or not _agree(self.logits(hidden), expected):
             raise ConfigError(
                 f"{type(self.module).__name__} gives logits that are not finite, or not those of its output head. "
                 "Check model.path for damaged weights; if they are whole, this architecture is not supported."

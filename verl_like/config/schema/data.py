@@ -2,13 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from verl_like.config.schema.base import (
     OptionalCount,
     Section,
     Strings,
 )
+
+MAX_IMAGE_PIXELS = 2**26
+Pixels = Annotated[int, Field(gt=0, le=MAX_IMAGE_PIXELS)]
 
 
 class DataConfig(Section):
@@ -20,6 +23,12 @@ class DataConfig(Section):
     """The column that holds the prompt, as text or as messages."""
     answer_key: str | None = None
     """The column that holds the truth. Unset: `reward_model.ground_truth`, else `answer`."""
+    image_key: str = "images"
+    """The column that holds a row's images, one for each `<image>` in its prompt. Failing that, `image`."""
+    min_pixels: Pixels | None = None
+    """Smaller images are scaled up to this area. Unset: the limit of the model's processor."""
+    max_pixels: Pixels | None = None
+    """Larger images are scaled down to this area. Unset: the limit of the model's processor."""
     reward_fn_key: str = "data_source"
     """The column that picks the built-in reward and names validation metrics."""
     prompt_template: str | None = None
@@ -33,7 +42,7 @@ class DataConfig(Section):
     gen_batch_size: OptionalCount = None
     """Prompts in one round of dynamic sampling, for `max_num_gen_batches`. Unset: `train_batch_size`."""
     max_prompt_length: PositiveInt = 512
-    """Tokens, after the chat template."""
+    """Tokens, after the chat template, those of images included."""
     max_response_length: PositiveInt = 512
     """Tokens. A reply that is cut here is scored and trained like any other."""
     filter_overlong_prompts: bool = False
@@ -48,6 +57,12 @@ class DataConfig(Section):
     """Train on at most this many rows."""
     val_max_samples: OptionalCount = None
     """Validate on at most this many rows."""
+
+    @model_validator(mode="after")
+    def _check_pixels(self) -> "DataConfig":
+        if (self.min_pixels or 0) > (self.max_pixels or MAX_IMAGE_PIXELS):
+            raise ValueError(f"data.min_pixels={self.min_pixels} is above data.max_pixels={self.max_pixels}. Lower it.")
+        return self
 
     @property
     def max_length(self) -> int:

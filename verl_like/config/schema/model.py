@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from verl_like.config.schema.base import (
     Section,
@@ -18,6 +18,10 @@ class ModelConfig(Section):
     """Patches the model's `config.json` for engine, learner, reference and export."""
     custom_chat_template: str | None = None
     """A Jinja chat template that replaces the tokenizer's."""
+    image_processor_kwargs: dict[str, Any] = {}
+    """Options of the model's image processor, such as SmolVLM's `do_image_splitting`."""
+    image_cache_gib: NonNegativeFloat = 2
+    """The most host memory that each worker gives to a frozen vision tower's outputs."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
     enable_gradient_checkpointing: bool | None = None

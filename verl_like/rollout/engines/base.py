@@ -26,6 +26,7 @@ class Request:
     seed: int
     """With the position of a token, this fixes its sampling noise, whatever else is in the batch."""
     images: tuple[Image, ...] = ()
+    """Decoded. Their tokens are among `token_ids`."""
 
 
 @dataclass

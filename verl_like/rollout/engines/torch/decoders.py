@@ -1,6 +1,8 @@
 """Runs the model a token at a time over a changing set of rows."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -11,10 +13,27 @@ from verl_like.batching import batches_up_to
 from verl_like.models.attention import Layer, PackedAttention
 from verl_like.models.language_model import LanguageModel
 from verl_like.models.partial_attention import attend_part, merge_parts
-from verl_like.records import Family
+from verl_like.models.vision import join_positions, token_positions
+from verl_like.records import Family, Image
 from verl_like.rollout.engines.torch.kv_store import KvStore, visibility_mask
 
-Context = tuple[int, ...]
+
+@dataclass(frozen=True)
+class Context:
+    token_ids: tuple[int, ...]
+    images: tuple[Image, ...]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class _Prefilled:
+    context: Context
+    hidden_state: Tensor
+    """Of its last token."""
+    last_position: int
+    """Images on a grid take fewer positions than tokens."""
 
 
 class Decoder(Protocol):
@@ -35,25 +54,27 @@ class SharedPromptDecoder:
         self._model = model
         self._prefill_tokens = prefill_tokens
         self._prompt_kv, self._response_kv = KvStore(), KvStore()
-        self._prompts: list[tuple[Context, Tensor]] = []  # each with its last hidden state, in the order of its K/V
+        self._prompts: list[_Prefilled] = []  # in the order of their K/V
         self._prompt_of_row: list[int] = []
 
     def add(self, contexts: Sequence[Context]) -> Tensor:
-        known = {context for context, _ in self._prompts}
+        known = {prompt.context for prompt in self._prompts}
         new = [context for context in dict.fromkeys(contexts) if context not in known]
         self._prompt_kv.lengths += map(len, new)
         for batch in batches_up_to(new, self._prefill_tokens, len):
             self._prefill(batch)
-        slots = {context: slot for slot, (context, _) in enumerate(self._prompts)}
+        slots = {prompt.context: slot for slot, prompt in enumerate(self._prompts)}
         self._prompt_of_row += [slots[context] for context in contexts]
         self._response_kv.lengths += [0] * len(contexts)
-        return torch.stack([self._prompts[slots[context]][1] for context in contexts])
+        return torch.stack([self._prompts[slots[context]].hidden_state for context in contexts])
 
     def advance(self, token_ids: Sequence[int]) -> Tensor:
         self._response_kv.lengths = [length + 1 for length in self._response_kv.lengths]
         attend = _DecodeAttention(self._prompt_kv, self._response_kv, self._prompt_of_row, self._model.device)
-        tokens = torch.tensor(token_ids, device=self._model.device)
-        return self._model.hidden_states(tokens[:, None], attend.positions[:, None], attend)[:, 0]
+        rows = zip(self._prompt_of_row, self._response_kv.lengths, strict=True)
+        positions = [self._prompts[slot].last_position + length for slot, length in rows]
+        columns = torch.tensor([token_ids, positions], device=self._model.device)[..., None]
+        return self._model.hidden_states(columns[0], columns[1], attend)[:, 0]
 
     def remove(self, rows: list[int]) -> list[int]:
         row_order = self._response_kv.remove(rows)
@@ -66,18 +87,22 @@ class SharedPromptDecoder:
 
     def _prefill(self, prompts: list[Context]) -> None:
         first_slot, lengths, device = len(self._prompts), [len(prompt) for prompt in prompts], self._model.device
-        positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
+        offsets = torch.cat([torch.arange(length) for length in lengths]).to(device)
         slots = torch.arange(first_slot, first_slot + len(prompts)).repeat_interleave(torch.tensor(lengths)).to(device)
         causal, longest = PackedAttention([Family(length) for length in lengths]), max(self._prompt_kv.lengths)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
             keys, values = self._prompt_kv.layer(layer.index, key, longest)
-            keys[slots, :, positions], values[slots, :, positions] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+            keys[slots, :, offsets], values[slots, :, offsets] = key[0].transpose(0, 1), value[0].transpose(0, 1)
             return causal(query, key, value, layer)
 
-        token_ids = torch.tensor([token for prompt in prompts for token in prompt], device=device)
-        hidden_states = self._model.hidden_states(token_ids[None], positions[None], attend)[0]
-        self._prompts += zip(prompts, hidden_states[torch.tensor(lengths).cumsum(0) - 1], strict=True)
+        token_ids = torch.tensor([token for prompt in prompts for token in prompt.token_ids], device=device)
+        ends = list(itertools.accumulate(lengths))
+        images = [i.shifted(end - len(p)) for p, end in zip(prompts, ends, strict=True) for i in p.images]
+        positions = [token_positions(len(prompt), prompt.images) for prompt in prompts]
+        joined = join_positions(positions).to(device)[..., None, :]
+        last_states = self._model.hidden_states(token_ids[None], joined, attend, images)[0, torch.tensor(ends) - 1]
+        self._prompts += map(_Prefilled, prompts, last_states, (int(own.max()) for own in positions))
 
 
 class _DecodeAttention:
@@ -97,7 +122,7 @@ class _DecodeAttention:
         self._rows = torch.arange(len(ranks), device=device)
         self._prompt_lengths = torch.tensor(prompt_kv.lengths, device=device)
         self._offsets = torch.tensor(response_kv.lengths, device=device) - 1
-        self.positions = self._prompt_lengths[self._slots] + self._offsets
+        self._indices = self._prompt_lengths[self._slots] + self._offsets
         self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
@@ -121,7 +146,7 @@ class _DecodeAttention:
 
     def _build_masks(self, window: int | None, heads_each: int) -> tuple[Tensor, Tensor]:
         reach = window or self._longest_prompt + self._longest_response
-        starts = self.positions[self._members].repeat_interleave(heads_each, dim=1) - reach + 1
+        starts = self._indices[self._members].repeat_interleave(heads_each, dim=1) - reach + 1
         prompt = visibility_mask(
             starts if window else starts[:, :1], self._prompt_lengths[:, None], self._longest_prompt
         )
@@ -138,7 +163,7 @@ class PlainDecoder:
 
     def add(self, contexts: Sequence[Context]) -> Tensor:
         self._caches += [{} for _ in contexts]
-        return self._extend(contexts, self._caches[-len(contexts) :])
+        return self._extend([context.token_ids for context in contexts], self._caches[-len(contexts) :])
 
     def advance(self, token_ids: Sequence[int]) -> Tensor:
         return self._extend([(token_id,) for token_id in token_ids], self._caches)
@@ -148,7 +173,7 @@ class PlainDecoder:
         self._caches = [self._caches[row] for row in order]
         return order
 
-    def _extend(self, contexts: Sequence[Context], caches: list[dict[str, Any]]) -> Tensor:
+    def _extend(self, contexts: Sequence[tuple[int, ...]], caches: list[dict[str, Any]]) -> Tensor:
         hidden_states = []
         for context, cache in zip(contexts, caches, strict=True):
             token_ids = torch.tensor([context], device=self._model.device)

@@ -12,7 +12,7 @@ from verl_like.errors import RunError
 from verl_like.models.cpu_linear import drop_packed_weights, pack_weights
 from verl_like.models.language_model import LanguageModel
 from verl_like.rollout.engines.base import Generation, Request
-from verl_like.rollout.engines.torch.decoders import Decoder, PlainDecoder, SharedPromptDecoder
+from verl_like.rollout.engines.torch.decoders import Context, Decoder, PlainDecoder, SharedPromptDecoder
 from verl_like.rollout.engines.torch.sampling import sample
 
 
@@ -22,8 +22,8 @@ class _Job:
     result: asyncio.Future[Generation]
     generation: Generation = field(default_factory=Generation)
 
-    def context(self) -> tuple[int, ...]:
-        return self.request.token_ids + tuple(self.generation.token_ids)
+    def context(self) -> Context:
+        return Context(self.request.token_ids + tuple(self.generation.token_ids), self.request.images)
 
     def append(self, token_id: int, logprob: float, version: int) -> None:
         generation, sampling = self.generation, self.request.sampling
