@@ -77,6 +77,7 @@ class PromptSet:
         self._rows, self._row_indices = rows, row_indices
         self._tokens, self._token_indices = tokens, token_indices
         self._images = images
+        self.has_images: bool = tokens["images"].null_count < len(tokens)
         full_lengths = tokens["full_length"].to_numpy()[token_indices]
         hashes = np.stack([rows.table["hash"].to_numpy()[row_indices], tokens["hash"].to_numpy()[token_indices]])
         self.fingerprint = xxhash.xxh3_128_hexdigest(hashes.tobytes())

@@ -23,6 +23,17 @@ def tower_of(module: Any) -> nn.ModuleDict:
     return nn.ModuleDict({name: part for name, part in module.base_model.named_children() if name in TOWER_PARTS})
 
 
+def tower_activations(module: Any) -> tuple[int, int]:
+    """About how many values a trained tower keeps for each image token: as it is, and with recomputation."""
+    if not any(weight.requires_grad for weight in tower_of(module).parameters()):
+        return 0, 0
+    config = module.config.vision_config
+    patches = (getattr(config, "spatial_merge_size", None) or module.config.scale_factor) ** 2
+    depth = getattr(config, "depth", None) or config.num_hidden_layers
+    layer = 16 * config.hidden_size + 3 * config.intermediate_size
+    return patches * depth * layer, patches * (depth * config.hidden_size + 2 * layer)
+
+
 def token_positions(length: int, images: Sequence[Image]) -> NDArray[np.int64]:
     """`[axes, length]`. With images on a grid there are three axes: time, row and column."""
     on_grids = [(image, image.grid) for image in images if image.grid]
