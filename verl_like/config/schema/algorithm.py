@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from verl_like.config.schema.actor import KlForm
 from verl_like.config.schema.base import Fraction, OptionalCount, Section
 
-Estimator = Literal["grpo", "rloo", "remax", "reinforce_plus_plus", "reinforce_plus_plus_baseline"]
+Estimator = Literal["grpo", "rloo", "gpg", "remax", "reinforce_plus_plus", "reinforce_plus_plus_baseline"]
 
 
 class KlControlConfig(Section):
@@ -31,7 +31,7 @@ class FilterGroupsConfig(Section):
 
 
 class RolloutCorrectionConfig(Section):
-    rollout_is: Literal["token", "sequence"] | None = None
+    rollout_is: Literal["token", "sequence", "geometric"] | None = None
     """Weigh the policy loss by the learner's probability over the engine's."""
     rollout_is_threshold: PositiveFloat = 2
     """The largest weight."""
