@@ -1,0 +1,1 @@
+"""The learner on megatron-core. Nothing else imports that library."""
