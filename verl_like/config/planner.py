@@ -50,6 +50,8 @@ class ModelShape:
     num_experts: int = 0
     expert_size: int = 0
     """The width of one expert."""
+    tower_activations: tuple[int, int] = (0, 0)
+    """Values that a trained vision tower keeps for an image token: as it is, and with recomputation."""
 
 
 @dataclass(frozen=True)
@@ -230,7 +232,8 @@ class _Sizes:
         if self.layout.device.type != "cpu" or self.layout.num_learners > 1 or megatron:  # stock norms and MLPs
             layer += 8 * shape.hidden_size + width * (shape.query_size + 2 * shape.kv_size + shape.mlp_size)
         whole = shape.num_layers * (width * shape.hidden_size if recompute else layer) + 2 * layer
-        return whole // (megatron.tensor if megatron and megatron.sequence_parallel else 1)
+        whole //= megatron.tensor if megatron and megatron.sequence_parallel else 1
+        return whole + width * shape.tower_activations[recompute]  # any token may be an image's
 
     def offload_choices(self, setting: bool | None) -> list[bool]:
         # A CPU has no other memory to offload to.

@@ -99,6 +99,8 @@ class Learner:
     def export(self, folder: Path | None) -> None:
         """Writes the master weights, since most of what RL changes is too small for bfloat16. One rank has a folder."""
         weights = {name: weight.cpu() for name, weight in self.policy.whole_weights(torch.float32) if folder}
+        if self.policy.adapted is None:
+            weights |= {name: weight.cpu().float() for name, weight in self.policy.frozen_weights() if folder}
         if folder is None:
             return
         module, config = self.model.module, copy.deepcopy(self._files.config)
@@ -112,7 +114,7 @@ class Learner:
             self.policy.adapted.save_pretrained(str(folder), state_dict=adapter, save_embedding_layers=False)
         if self.policy.adapted is None or self._config.model.override_config:
             config.save_pretrained(folder)
-        self._files.tokenizer.save_pretrained(folder)
+        self._files.save_processors(folder)
 
     def _load_policies(self, roles: list[bool], device: torch.device) -> Sequence[Policy]:
         """One for each role: True trains, and False is the reference."""
