@@ -86,6 +86,12 @@ def _rloo(groups: Sequence[GroupReturns], config: AlgorithmConfig) -> Advantages
     return [_constant(rewards * len(rewards) / (len(rewards) - 1)) for rewards in map(_centered, groups)]
 
 
+def _gpg(groups: Sequence[GroupReturns], config: AlgorithmConfig) -> Advantages:
+    rewards = [episode.reward for group in groups for episode in group.episodes]
+    scale = len(rewards) / max(sum(reward != 0 for reward in rewards), 1)
+    return [_constant(_centered(group) * scale) for group in groups]
+
+
 def _remax(groups: Sequence[GroupReturns], config: AlgorithmConfig) -> Advantages:
     return [[Advantage(-group.greedy_reward, 1.0)] * len(group.episodes) for group in groups]
 
@@ -113,6 +119,7 @@ def _whitening(groups: Sequence[GroupReturns], means: Floats, variances: Floats 
 _ESTIMATORS: dict[Estimator, Callable[[Sequence[GroupReturns], AlgorithmConfig], Advantages]] = {
     "grpo": _grpo,
     "rloo": _rloo,
+    "gpg": _gpg,
     "remax": _remax,
     "reinforce_plus_plus": _reinforce_plus_plus,
     "reinforce_plus_plus_baseline": _reinforce_plus_plus_baseline,

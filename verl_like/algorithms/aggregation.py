@@ -29,4 +29,5 @@ def token_weight(mode: Aggregation, episode_length: int, batch: BatchSize, scale
 
 def policy_aggregation(config: Config) -> Aggregation:
     """The mode of the policy term alone; entropy and KL always follow `loss_agg_mode`."""
-    return "seq-mean-token-mean" if config.loss_mode in ("gspo", "sapo") else config.actor.loss_agg_mode
+    by_episode = config.loss_mode in ("gspo", "sapo", "geo_mean")
+    return "seq-mean-token-mean" if by_episode else config.actor.loss_agg_mode

@@ -8,7 +8,8 @@ from verl_like.config.schema.algorithm import RolloutCorrectionConfig
 
 
 def importance_weights(log_ratios: Tensor, config: RolloutCorrectionConfig) -> Tensor:
-    exponents = log_ratios if config.rollout_is == "token" else log_ratios.sum().expand_as(log_ratios)
+    over_episode = log_ratios.mean() if config.rollout_is == "geometric" else log_ratios.sum()
+    exponents = log_ratios if config.rollout_is == "token" else over_episode.expand_as(log_ratios)
     return exponents.clamp(-20, 20).exp().clamp(max=config.rollout_is_threshold)
 
 

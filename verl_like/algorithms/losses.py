@@ -10,6 +10,9 @@ from verl_like.algorithms.kl import kl_estimate
 from verl_like.config.schema import Config
 from verl_like.config.schema.actor import ActorConfig
 
+# In these, a token's gradient depends on its whole episode.
+EPISODE_LOSSES = ("gspo", "geo_mean")
+
 
 @dataclass(frozen=True)
 class LossInputs:
@@ -23,7 +26,7 @@ class LossInputs:
     """None while the policy is still the one that sampled: the ratio is then exactly 1."""
     ref_logprobs: Tensor | None = None
     episode_log_ratios: Tensor | None = None
-    """The mean log ratio of the token's episode, for `gspo` once there are old log-probs."""
+    """The mean log ratio of the token's episode, for `EPISODE_LOSSES` once there are old log-probs."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "LossInputs":
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -64,15 +67,26 @@ def compute_loss(logprobs: Tensor, entropies: Tensor, inputs: LossInputs, settin
     return Loss(total, {name: value.detach() for name, value in sums.items()})
 
 
-def episode_log_ratios(log_ratios: Tensor, kept: Tensor, episode_lengths: tuple[int, ...]) -> Tensor:
-    episodes = zip((log_ratios * kept).split(episode_lengths), kept.split(episode_lengths), strict=True)
+def episode_log_ratios(log_ratios: Tensor, inputs: LossInputs, lengths: tuple[int, ...], settings: Config) -> Tensor:
+    if settings.loss_mode == "geo_mean":
+        log_ratios = _clip_gains(log_ratios, inputs.advantages, settings.actor)
+    episodes = zip((log_ratios * inputs.kept).split(lengths), inputs.kept.split(lengths), strict=True)
     return torch.cat([(part.sum() / mask.sum().clamp(min=1)).expand(len(part)) for part, mask in episodes])
 
 
-def _clip(ratios: Tensor, config: ActorConfig) -> Tensor:
+def _clip_widths(config: ActorConfig) -> tuple[float, float]:
     low = config.clip_ratio if config.clip_ratio_low is None else config.clip_ratio_low
-    high = config.clip_ratio if config.clip_ratio_high is None else config.clip_ratio_high
+    return low, config.clip_ratio if config.clip_ratio_high is None else config.clip_ratio_high
+
+
+def _clip(ratios: Tensor, config: ActorConfig) -> Tensor:
+    low, high = _clip_widths(config)
     return ratios.clamp(1 - low, 1 + high)
+
+
+def _clip_gains(log_ratios: Tensor, advantages: Tensor, config: ActorConfig) -> Tensor:
+    low, high = _clip_widths(config)
+    return torch.where(advantages > 0, log_ratios.clamp(max=high), log_ratios.clamp(min=-low))
 
 
 def _clipped_surrogate(ratios: Tensor, advantages: Tensor, config: ActorConfig) -> PolicyTerm:
@@ -95,6 +109,12 @@ def _gspo(logprobs: Tensor, log_ratios: Tensor, inputs: LossInputs, config: Acto
     return _clipped_surrogate(ratios, inputs.advantages, config)
 
 
+def _geo_mean(logprobs: Tensor, log_ratios: Tensor, inputs: LossInputs, config: ActorConfig) -> PolicyTerm:
+    own = _clip_gains(log_ratios, inputs.advantages, config)
+    shared = 0.0 if inputs.episode_log_ratios is None else inputs.episode_log_ratios
+    return PolicyTerm(-inputs.advantages * (shared + (own - own.detach())).exp(), own != log_ratios)
+
+
 def _cispo(logprobs: Tensor, log_ratios: Tensor, inputs: LossInputs, config: ActorConfig) -> PolicyTerm:
     ratios = log_ratios.detach().exp()
     clipped = _clip(ratios, config)
@@ -115,5 +135,7 @@ _POLICY_LOSSES: dict[str, Callable[[Tensor, Tensor, LossInputs, ActorConfig], Po
     "gspo": _gspo,
     "cispo": _cispo,
     "sapo": _sapo,
+    "geo_mean": _geo_mean,
+    "gpg": _reinforce,
     "reinforce": _reinforce,
 }

@@ -19,8 +19,9 @@ def learning_rate(finished_steps: int, total_steps: int, config: OptimConfig) ->
         return config.lr * finished_steps / warmup
     if config.lr_scheduler_type == "constant":
         return config.lr
-    cosine = (1 + math.cos(math.pi * (finished_steps - warmup) / max(total_steps - warmup, 1))) / 2
-    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * cosine)
+    progress = (finished_steps - warmup) / max(total_steps - warmup, 1)
+    left = 1 - progress if config.lr_scheduler_type == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
 
 
 def mini_batches(groups: Sequence[T], config: ActorConfig, seed: Sequence[int]) -> list[list[T]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from verl_like.algorithms.losses import Loss, LossInputs, compute_loss, episode_log_ratios
+from verl_like.algorithms.losses import EPISODE_LOSSES, Loss, LossInputs, compute_loss, episode_log_ratios
 from verl_like.config.planner import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.learner.head import ChunkedHead, Scores
@@ -156,13 +156,13 @@ class Learner:
         return compute_loss(scores.logprobs, scores.entropies, inputs, self._config)
 
     def _needs_episode_ratios(self, inputs: LossInputs) -> bool:
-        return self._config.loss_mode == "gspo" and inputs.old_logprobs is not None
+        return self._config.loss_mode in EPISODE_LOSSES and inputs.old_logprobs is not None
 
     def _with_episode_ratios(self, inputs: LossInputs, scores: Scores, pack: Pack) -> LossInputs:
         if not self._needs_episode_ratios(inputs):
             return inputs
         assert inputs.old_logprobs is not None
-        shared = episode_log_ratios(scores.logprobs - inputs.old_logprobs, inputs.kept, pack.episode_lengths)
+        shared = episode_log_ratios(scores.logprobs - inputs.old_logprobs, inputs, pack.episode_lengths, self._config)
         return dataclasses.replace(inputs, episode_log_ratios=shared)
 
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 
 from verl_like.config.schema.base import Beta, Fraction, OptionalCount, Section, negative_as_none
 
-LossMode = Literal["vanilla", "gspo", "cispo", "sapo"]
+LossMode = Literal["vanilla", "gspo", "cispo", "sapo", "geo_mean", "gpg"]
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlForm = Literal[
     "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+"
@@ -26,10 +26,10 @@ class OptimConfig(Section):
     """Steps (not updates) of linear warm-up; the first has rate 0. Wins over the ratio."""
     lr_warmup_steps_ratio: Fraction = 0
     """Warm-up as a share of all steps."""
-    lr_scheduler_type: Literal["constant", "cosine"] = "constant"
+    lr_scheduler_type: Literal["constant", "cosine", "linear"] = "constant"
     """The rate after warm-up."""
     min_lr_ratio: Fraction = 0
-    """Where the cosine ends, as a share of `lr`."""
+    """Where the decay ends, as a share of `lr`."""
 
 
 class PolicyLossConfig(Section):
