@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-slow lint format benchmark settings-page
+.PHONY: engines quickstart test test-slow lint format benchmark settings-page
 
 quickstart: .venv/.base
 	$(BIN)/python -m verl_like.main_ppo --config-name=quickstart $(ARGS)
@@ -10,7 +10,7 @@ quickstart: .venv/.base
 test: .venv/.dev
 	$(BIN)/pytest -q $(ARGS)
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev engines
 	$(BIN)/pytest -q -m slow $(ARGS)
 
 lint: .venv/.dev
@@ -28,6 +28,12 @@ benchmark: .venv/.bench
 
 settings-page: .venv/.dev
 	$(BIN)/python -m tests.test_config
+
+engines: .engines/vllm/.ready .engines/sglang/.ready
+
+.engines/%/.ready: $(shell find tests/cpu_engines -name '*.py')
+	$(PYTHON) tests/cpu_engines/install.py $* .engines/$*
+	touch $@
 
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

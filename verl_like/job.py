@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from verl_like.config.checks import check_combinations
 from verl_like.config.planner import GIB, Layout, MemoryPlan, ModelShape, plan_memory
 from verl_like.config.render import hide_secrets
 from verl_like.config.schema import Config
@@ -10,6 +11,9 @@ from verl_like.data.prompts import PromptSet, load_prompts
 from verl_like.errors import ConfigError
 from verl_like.models.files import ModelFiles, read_model_files
 from verl_like.models.loading import build_without_weights
+from verl_like.rollout.engines.servers.installs import choose_engine
+from verl_like.rollout.engines.servers.own import user_options
+from verl_like.rollout.engines.servers.plan import plan_server
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Job:
 
 
 def prepare_job(config: Config, layout: Layout) -> Job:
+    config = _with_engine(config, layout)
     data, files = config.data, read_model_files(config.model)
     context = getattr(files.config.get_text_config(), "max_position_embeddings", None)
     if context is not None and data.max_length > context:
@@ -75,7 +80,18 @@ def prepare_job(config: Config, layout: Layout) -> Job:
             "Check that the files in model.path belong together."
         )
     longest = max(prompts.longest for prompts in sets)
-    return Job(config, files, train, validation, layout, shape, plan_memory(config, shape, layout, longest))
+    memory = plan_memory(config, shape, layout, longest)
+    if config.rollout.name != "torch":
+        user_options(plan_server(config, files, memory))
+    return Job(config, files, train, validation, layout, shape, memory)
+
+
+def _with_engine(config: Config, layout: Layout) -> Config:
+    """Checks the settings again, now that `auto` and the number of devices are known."""
+    rollout = config.rollout.model_copy(update={"name": choose_engine(config.rollout, layout.device.type != "cpu")})
+    trainer = config.trainer.model_copy(update={"n_gpus_per_node": layout.learners_per_node})
+    check_combinations(config.model_copy(update={"rollout": rollout, "trainer": trainer}))
+    return config.model_copy(update={"rollout": rollout})
 
 
 def describe(job: Job) -> str:
@@ -109,10 +125,13 @@ def _describe_placement(job: Job) -> str:
         parts += [f"sharded over {sharding.fsdp_size}", *(f"{name} offloaded" for name, on in offloaded.items() if on)]
     if split > 1:
         parts.append(f"sequences split over {split}")
+    rollout = job.config.rollout
+    engine = rollout.name + f" over {rollout.tensor_model_parallel_size}" * (rollout.tensor_model_parallel_size > 1)
     if not layout.num_engines:
-        return ", ".join([*parts, "taking turns with the engine"])
+        return ", ".join([*parts, f"taking turns with the engine ({engine})"])
     timing = "at the same time" if job.config.async_training.enable else "in turn"
-    return ", ".join([*parts, f"{layout.num_engines} engine(s) on other devices {timing}"])
+    where = "stock server(s)" if rollout.servers else "other device(s)"
+    return ", ".join([*parts, f"{layout.num_engines} {where} generating {timing} ({engine})"])
 
 
 def _describe_set(prompts: PromptSet | None) -> str:

@@ -34,6 +34,9 @@ def install(engine, folder):
     subprocess.run([*pip, "--no-warn-conflicts", "torch==2.13.0", *triton, *needed], check=True)
     for stand_in in (engine, "torchvision"):
         shutil.copytree(HERE / stand_in, packages, dirs_exist_ok=True)
+    # Compiled log-prob code can come from a cache made for another CPU, and then be wrong without an error.
+    settings = {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    (packages / "cpu_engine.pth").write_text(f"import os; os.environ.update({settings})\n")
 
 
 if __name__ == "__main__":

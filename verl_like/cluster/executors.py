@@ -3,33 +3,30 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from verl_like.cluster.hardware import count_accelerators, find_device
-from verl_like.cluster.local import LocalWorkers
+from verl_like.cluster.local import LocalExecutor
+from verl_like.cluster.stock import StockExecutor
 from verl_like.config.planner import Layout
 from verl_like.config.schema import Config
-from verl_like.controller.workers import Executor, Workers
+from verl_like.controller.workers import Executor
 from verl_like.errors import ConfigError
-from verl_like.job import Job
 from verl_like.rewards.pool import RewardPool
 
 JOB_OUTPUTS = "~/verl_like_runs"
 
 
-class LocalExecutor:
-    def __init__(self, layout: Layout, rewards: RewardPool) -> None:
-        self.layout, self._rewards = layout, rewards
-
-    @contextlib.asynccontextmanager
-    async def workers(self, job: Job) -> AsyncIterator[Workers]:
-        yield LocalWorkers(job, self._rewards)
+@contextlib.contextmanager
+def open_executor(config: Config, rewards: RewardPool, reward: Callable[..., Any] | None) -> Iterator[Executor]:
+    with _open_for_learners(config, rewards, reward) as executor:
+        yield StockExecutor(executor, config, rewards) if config.rollout.servers else executor
 
 
 @contextlib.contextmanager
-def open_executor(config: Config, rewards: RewardPool, reward: Callable[..., Any] | None) -> Iterator[Executor]:
+def _open_for_learners(config: Config, rewards: RewardPool, reward: Callable[..., Any] | None) -> Iterator[Executor]:
     trainer, num_engines = config.trainer, (config.rollout.nnodes or 1) * (config.rollout.n_gpus_per_node or 0)
     found = 1 if trainer.executor == "local" else count_accelerators(config.hardware)
     per_node = trainer.n_gpus_per_node or max(found - (num_engines if trainer.nnodes == 1 else 0), 1)

@@ -1,6 +1,7 @@
 """What runs on one device: a learner, an engine, or both in turn."""
 
 import asyncio
+import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -14,8 +15,12 @@ from verl_like.learner.state_files import write_state
 from verl_like.learner.worker import TrainingWorker
 from verl_like.models.files import ModelFiles
 from verl_like.models.loading import load_for_generation
+from verl_like.rollout.engines.base import Engine
+from verl_like.rollout.engines.servers.own import OwnServer
+from verl_like.rollout.engines.servers.plan import plan_server
 from verl_like.rollout.engines.torch.engine import TorchEngine
 from verl_like.storage import Folder
+from verl_like.weights.broadcast import Named
 
 
 class Host:
@@ -32,21 +37,60 @@ class Host:
         self._config, self._files, self._plan, self._rank = config, files, plan, rank
         self._workers_here = workers_here
         self.device, self.dtype = prepare(device), getattr(torch, plan.dtype)
+        self.engine: Engine | None = None
+        self.server: OwnServer | None = None
         if rank is not None:
             self.learner = Learner(config, files, plan, self.device)
             self.trainer = TrainingWorker(self.learner, config)
 
-    def add_engine(self) -> TorchEngine:
-        if self._rank is not None and self._plan.sharding is None:
-            self.engine_model = self.learner.model
-        else:
-            self.engine_model = load_for_generation(self._config, self._files, self.dtype, self.device)
-        self.engine = TorchEngine(self.engine_model, self._plan.max_num_seqs, self._plan.token_budget)
+    async def start_engine(self) -> Engine:
+        if self._config.rollout.name == "torch":
+            shares_model = self._rank is not None and self._plan.sharding is None
+            config, files = self._config, self._files
+            self.engine_model = (
+                self.learner.model if shares_model else load_for_generation(config, files, self.dtype, self.device)
+            )
+            self.engine = TorchEngine(self.engine_model, self._plan.max_num_seqs, self._plan.token_budget)
+            return self.engine
+        indices = range(self._config.rollout.tensor_model_parallel_size)
+        devices = [self.device if self.device.type == "cpu" else torch.device(self.device.type, i) for i in indices]
+        plan = plan_server(self._config, self._files, self._plan, self._free_share())
+        self.engine = self.server = OwnServer(plan, devices)
+        await self.server.start()
         return self.engine
 
+    async def close(self) -> None:
+        if self.server is not None:
+            await self.server.close()
+
+    async def sleep(self) -> None:
+        if self.engine is not None:
+            await self.engine.sleep()
+
+    async def release_cache(self) -> None:
+        """A server is another process, and cannot use what PyTorch keeps here for later."""
+        if self._config.rollout.name != "torch" and self.device.type != "cpu":
+            torch.cuda.empty_cache()
+
     async def refresh_engine(self, version: int) -> None:
+        if self.engine is None:
+            collections.deque(self.learner.weights(), maxlen=0)  # the rank that has the server needs this one's shards
+            return
         await self.engine.load_weights(self.learner.weights(), version)
+        await self.release_cache()
         await self.engine.wake()
+
+    async def trained_weights(self) -> list[Named]:
+        return [(name, weight.to("cpu", copy=True)) for name, weight in self.learner.weights() if self._rank == 0]
+
+    def _free_share(self) -> float | None:
+        if self.device.type == "cpu":
+            return None
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        if self._rank is not None and not self._config.rollout.free_cache_engine:
+            free = min(free, total - self._plan.peak_bytes)
+        return free / total
 
     async def start_save(self, folder: Folder, in_background: bool) -> None:
         assert self._rank is not None

@@ -1,26 +1,60 @@
-"""The local executor: engine and learner take turns on one device, in the controller's process, with one model."""
+"""The local executor: engine and learner take turns on one device, in the controller's process."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from verl_like.cluster.host import Host
+from verl_like.config.planner import Layout
+from verl_like.controller.workers import Workers
+from verl_like.errors import RunError, WorkerFailure
 from verl_like.job import Job
 from verl_like.learner.worker import TrainingWorker
 from verl_like.records import Group
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.episodes import GroupTask, RolloutWorker
 from verl_like.storage import Folder
+from verl_like.weights.broadcast import Named
 
 T = TypeVar("T")
+
+
+class LocalExecutor:
+    def __init__(self, layout: Layout, rewards: RewardPool) -> None:
+        self.layout, self._rewards = layout, rewards
+
+    @contextlib.asynccontextmanager
+    async def workers(self, job: Job) -> AsyncIterator[Workers]:
+        workers = LocalWorkers(job)
+        if job.config.rollout.servers:
+            with contextlib.closing(_InThread(workers)) as threaded:
+                yield cast(Workers, threaded)
+            return
+        try:
+            await workers.start_engine(self._rewards)
+            yield workers
+        finally:
+            await workers.close()
 
 
 class LocalWorkers:
     num_replicas = 1
 
-    def __init__(self, job: Job, rewards: RewardPool) -> None:
-        config, files = job.config, job.files
-        self._host = Host(config, files, job.memory, job.layout.device, rank=0)
-        self._rollout = RolloutWorker(self._host.add_engine(), rewards, files.tokenizer, files.stop_token_ids, config)
+    def __init__(self, job: Job) -> None:
+        self._job, self._host = job, Host(job.config, job.files, job.memory, job.layout.device, rank=0)
+
+    async def start_engine(self, rewards: RewardPool) -> None:
+        config, files = self._job.config, self._job.files
+        try:
+            engine = await self._host.start_engine()
+        except WorkerFailure as failure:
+            raise RunError(str(failure)) from failure  # trying again would not help
+        self._rollout = RolloutWorker(engine, rewards, files.tokenizer, files.stop_token_ids, config)
+
+    async def close(self) -> None:
+        await self._host.close()
 
     async def on_learners(self, call: Callable[[TrainingWorker, int], Awaitable[T]]) -> list[T]:
         return [await call(self._host.trainer, 0)]
@@ -29,10 +63,14 @@ class LocalWorkers:
         return await self._rollout.run_group(task)
 
     async def begin_training(self) -> None:
-        await self._host.engine.sleep()
+        await self._host.sleep()
 
     async def publish_weights(self, version: int) -> None:
+        await self._host.release_cache()
         await self._host.refresh_engine(version)
+
+    async def trained_weights(self) -> list[Named]:
+        return await self._host.trained_weights()
 
     async def start_save(self, folder: str, in_background: bool) -> None:
         await self._host.start_save(Folder(folder), in_background)
@@ -48,3 +86,23 @@ class LocalWorkers:
 
     async def memory_metrics(self) -> dict[str, float]:
         return await self._host.memory_metrics()
+
+
+class _InThread:
+    """Computing in the controller's event loop would leave the servers' answers unread, and the servers idle."""
+
+    num_replicas = 1
+
+    def __init__(self, workers: LocalWorkers) -> None:
+        self._workers, self._loop = workers, asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
+        call = getattr(self._workers, method)
+        return lambda *args, **kw: asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(*args, **kw), self._loop))
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()

@@ -1,14 +1,21 @@
 """Settings that are each valid, but not together."""
 
+import re
 from collections.abc import Iterator
 
 from verl_like.config.rejection import rejection_rules
+from verl_like.config.render import hide_secrets
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 
 
 def check_combinations(config: Config) -> None:
-    if problems := [*_problems(config), *_placement_problems(config), *_async_problems(config)]:
+    if problems := [
+        *_problems(config),
+        *_placement_problems(config),
+        *_engine_problems(config),
+        *_async_problems(config),
+    ]:
         raise ConfigError("\n".join(problems))
     rejection_rules(config.algorithm.rollout_correction)
 
@@ -64,6 +71,40 @@ def _placement_problems(config: Config) -> Iterator[str]:
         yield "trainer.executor=local runs one worker, without offload. Set trainer.executor=auto."
 
 
+def _engine_problems(config: Config) -> Iterator[str]:
+    rollout, correction = config.rollout, config.algorithm.rollout_correction
+    span = rollout.tensor_model_parallel_size
+    if rollout.name == "torch" and span > 1:
+        yield "The embedded engine runs on one device. Set rollout.tensor_model_parallel_size=1, or use vllm or sglang."
+    if (devices := rollout.n_gpus_per_node or config.trainer.n_gpus_per_node) and devices % span:
+        yield f"rollout.tensor_model_parallel_size={span} must divide the {devices} devices a machine that generate."
+    uses_logprobs = config.bypasses_old_logprobs or correction.rollout_is or correction.rollout_rs
+    if uses_logprobs and not rollout.has_comparable_logprobs:
+        yield (
+            f"This run relies on the engine's log-probs, and {rollout.name} cannot give the learner's kind with both "
+            "a temperature and truncation. Set rollout.temperature=1, or rollout.top_p=1 and rollout.top_k=-1."
+        )
+    if not rollout.servers:
+        return
+    if malformed := [url for url in rollout.servers if not re.fullmatch(r"https?://[^\s?#]+(?<!/v1)(?<!/v1/)", url)]:
+        yield f"rollout.servers has {hide_secrets(malformed[0])!r}. Give a server's root, such as http://host:8000."
+    if len({url.rstrip("/") for url in rollout.servers}) < len(rollout.servers):
+        yield "rollout.servers names a server twice."
+    if rollout.name not in ("auto", "vllm") or rollout.n_gpus_per_node or span > 1:
+        yield (
+            "rollout.servers are vLLM servers that someone else starts. Drop rollout.name, rollout.n_gpus_per_node "
+            "and rollout.tensor_model_parallel_size."
+        )
+    if not config.model.uses_lora:
+        yield "rollout.servers take only adapters. Set model.lora_rank."
+    if rollout.adapter_dir is None:
+        yield "rollout.servers needs rollout.adapter_dir: a folder that they see too, or a bucket's URL."
+    elif (seen_at := rollout.server_adapter_dir) is None and "://" in rollout.adapter_dir:
+        yield "Set rollout.server_adapter_dir to the folder at which the servers have mounted rollout.adapter_dir."
+    elif seen_at is not None and not seen_at.startswith("/"):  # vLLM would look for it on the hub
+        yield f"rollout.server_adapter_dir={seen_at} must be an absolute path."
+
+
 def _async_problems(config: Config) -> Iterator[str]:
     algorithm, overlap = config.algorithm, config.async_training
     if config.fetch_size == 0:
@@ -74,8 +115,8 @@ def _async_problems(config: Config) -> Iterator[str]:
         if config.rollout.total_rollout_steps:
             yield "rollout.total_rollout_steps is for async training. Use trainer.total_training_steps."
         return
-    if not config.rollout.n_gpus_per_node:
-        yield "Async training generates on devices of its own. Set rollout.n_gpus_per_node."
+    if not (config.rollout.n_gpus_per_node or config.rollout.servers):
+        yield "Async training generates on devices of its own. Set rollout.n_gpus_per_node or rollout.servers."
     if (total := config.rollout.total_rollout_steps) and total < config.step_size:
         yield f"The run would have no steps: rollout.total_rollout_steps={total}, and a step takes {config.step_size}."
     if overlap.compute_prox_log_prob and algorithm.rollout_correction.bypass_mode:

@@ -9,6 +9,7 @@ from verl_like.job import Job
 from verl_like.learner.worker import TrainingWorker
 from verl_like.records import Group
 from verl_like.rollout.episodes import GroupTask
+from verl_like.weights.broadcast import Named
 
 T = TypeVar("T")
 
@@ -27,6 +28,9 @@ class Workers(Protocol):
 
     async def publish_weights(self, version: int) -> None:
         """Gives the engines the learner's weights, and lets them generate."""
+
+    async def trained_weights(self) -> list[Named]:
+        """A copy in this process, so only for an adapter."""
 
     async def start_save(self, folder: str, in_background: bool) -> None:
         """Training may go on once this returns."""

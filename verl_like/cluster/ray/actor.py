@@ -5,7 +5,7 @@ import collections
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ from verl_like.models.files import read_model_files
 from verl_like.records import Episode, Group
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.episodes import GroupTask, RolloutWorker
-from verl_like.weights.broadcast import Broadcast, BrokenChannel, checksum
+from verl_like.weights.broadcast import Broadcast, BrokenChannel, Named, checksum
 
 
 @dataclass(frozen=True)
@@ -71,27 +71,40 @@ class DeviceActor:
         self._store, rendezvous = collectives.host_store(address, size, self._timeout_s)
         return rendezvous
 
-    async def start(self, rank: int | None, learners: Rendezvous | None, generates: bool, workers_here: int) -> None:
+    async def assigned_devices(self) -> list[str]:
+        return ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+
+    async def start(
+        self, rank: int | None, learners: Rendezvous | None, neighbours: list[str], workers_here: int
+    ) -> None:
+        """`neighbours` are the other learners' GPUs that this one's server spans."""
         setup, config = self._setup, self._setup.config
         share_cores(workers_here)
-        select_device(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
-        if generates:
-            rewards = RewardPool(
-                config.custom_reward_function, config.reward_model, setup.reward, workers_here
-            ).__enter__()
-        files = read_model_files(config.model)
-        if files.identity != setup.model_identity:
+        if config.rollout.name == "torch":
+            select_device(await self.assigned_devices())
+        else:
+            _show_only(await self.assigned_devices() + neighbours)
+        self._files, self._workers_here = read_model_files(config.model), workers_here
+        if self._files.identity != setup.model_identity:
             raise ConfigError(f"model.path={config.model.path} has other weights here than on the first machine.")
         if learners is not None and rank is not None:
             store = self._store if rank == 0 else collectives.join_store(learners, self._timeout_s)
             collectives.init_default_group(store, rank, learners.size, setup.device.type, self._timeout_s)
-        self._host = Host(config, files, setup.plan, setup.device, rank, workers_here)
-        if generates:
-            rewards.check([])
-            engine = self._host.add_engine()
-            self._rollout = RolloutWorker(
-                engine, rewards, files.tokenizer, files.stop_token_ids, config, _store_episodes
-            )
+        self._host = Host(config, self._files, setup.plan, setup.device, rank, workers_here)
+
+    async def start_engine(self) -> None:
+        config, files = self._setup.config, self._files
+        rewards = RewardPool(config.custom_reward_function, config.reward_model, self._setup.reward, self._workers_here)
+        rewards.__enter__()
+        self._engine = await self._host.start_engine()
+        rewards.check([])
+        self._rollout = RolloutWorker(
+            self._engine, rewards, files.tokenizer, files.stop_token_ids, config, _store_episodes
+        )
+
+    async def check_engine(self) -> None:
+        if self._host.server is not None:
+            await self._host.server.api.check_health(self._timeout_s)
 
     async def train(self, method: str, *arguments: Any) -> Any:
         return await getattr(self._host.trainer, method)(*arguments)
@@ -103,7 +116,13 @@ class DeviceActor:
         return await self._groups.pop(key)
 
     async def sleep(self) -> None:
-        await self._host.engine.sleep()
+        await self._host.sleep()
+
+    async def release_cache(self) -> None:
+        await self._host.release_cache()
+
+    async def trained_weights(self) -> list[Named]:
+        return await self._host.trained_weights()
 
     async def refresh_engine(self, version: int) -> None:
         await self._host.refresh_engine(version)
@@ -115,14 +134,8 @@ class DeviceActor:
 
     async def send_weights(self) -> int | None:
         """Every learner gathers, and the first sends. Returns their checksum, or None if an engine was not reached."""
-        sums = []
-
-        def summed() -> Iterator[tuple[str, Tensor]]:
-            for name, weight in self._host.learner.weights():
-                sums.append(checksum(weight))
-                yield name, weight
-
-        weights, is_sent = summed(), True
+        sums: list[Tensor] = []
+        weights, is_sent = _summed(self._host.learner.weights(), sums), True
         try:
             if self._channel is not None:
                 self._channel.send(weights)
@@ -135,15 +148,20 @@ class DeviceActor:
         """Returns the checksum of the weights that the engine now has. With None it sleeps until it gets them all."""
         channel, self._channel = self._channel, None
         assert channel is not None
+        sums: list[Tensor] = []
+        weights = _summed(channel.receive(), sums)
         try:
-            await self._host.engine.load_weights(channel.receive(), version)
+            try:
+                await self._engine.load_weights(weights, version)
+            finally:
+                collections.deque(weights, maxlen=0)  # if the server has failed, the other engines still need them
         except BrokenChannel:
             return None
-        await self._host.engine.wake()
+        await self._engine.wake()
         self._channel = channel
-        return int(
-            sum(checksum(weight) for weight in self._host.engine_model.module.parameters() if weight.requires_grad)
-        )
+        if self._host.server is None:
+            sums = [checksum(weight) for weight in self._host.engine_model.module.parameters() if weight.requires_grad]
+        return int(sum(sums))
 
     async def start_save(self, folder: FolderTicket, in_background: bool) -> None:
         await self._host.start_save(folder.open(), in_background)
@@ -159,6 +177,19 @@ class DeviceActor:
 
     async def memory_metrics(self) -> dict[str, float]:
         return await self._host.memory_metrics()
+
+
+def _show_only(devices: list[str]) -> None:
+    """A server inherits these variables, and then numbers its GPUs as this process does."""
+    if devices:
+        names = {"CUDA_VISIBLE_DEVICES"} | ({"HIP_VISIBLE_DEVICES"} & os.environ.keys())
+        os.environ.update(dict.fromkeys(names, ",".join(devices)))
+
+
+def _summed(weights: Iterable[Named], sums: list[Tensor]) -> Iterator[Named]:
+    for name, weight in weights:
+        sums.append(checksum(weight))
+        yield name, weight
 
 
 def _store_episodes(episodes: tuple[Episode, ...]) -> StoredEpisodes:

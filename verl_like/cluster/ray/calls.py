@@ -28,7 +28,7 @@ class Worker:
         except ray.exceptions.RayTaskError as error:
             cause = error.cause
             # A full disk or a user's mistake would only happen again.
-            if isinstance(cause, RunError) and method == "start":
+            if isinstance(cause, RunError) and method in ("start", "start_engine"):
                 raise type(cause)(f"{self.name} could not start: {cause}") from None
             if isinstance(cause, RunError) or (isinstance(cause, OSError | SafetensorError) and method in _WRITES):
                 raise cause from None

@@ -35,9 +35,10 @@ class Slot:
     group: PlacementGroup
     bundle: int
     resource: str
+    size: int = 1
 
     def options(self, environment: dict[str, str]) -> dict[str, Any]:
-        resources = {"num_cpus": int(self.resource == "CPU"), "num_gpus": int(self.resource == "GPU")}
+        resources = {"num_cpus": self.size * (self.resource == "CPU"), "num_gpus": self.size * (self.resource == "GPU")}
         strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle)
         return resources | {"scheduling_strategy": strategy, "runtime_env": {"env_vars": environment}}
 

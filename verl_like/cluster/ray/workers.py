@@ -1,8 +1,8 @@
 """The controller's side of the actors."""
 
 import asyncio
+import dataclasses
 import logging
-import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -14,12 +14,14 @@ from verl_like.cluster.collectives import Rendezvous
 from verl_like.cluster.ray.actor import DeviceActor, Setup
 from verl_like.cluster.ray.calls import Worker, gather
 from verl_like.cluster.ray.files import FolderTicket
+from verl_like.cluster.ray.groups import GroupCalls
 from verl_like.cluster.ray.placement import Slot
-from verl_like.cluster.ray.router import Router
+from verl_like.cluster.router import Router
 from verl_like.errors import RunError, WorkerFailure
 from verl_like.learner.worker import TrainingWorker
 from verl_like.records import Group
 from verl_like.rollout.episodes import GroupTask
+from verl_like.weights.broadcast import Named
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,17 +45,22 @@ class _Replica:
 class RayWorkers:
     def __init__(self, setup: Setup, learner_slots: list[Slot], engine_slots: list[Slot], environment: dict[str, str]):
         self._setup, self._environment, self._settings = setup, environment, setup.config.trainer
-        self._nodes = {slot: slot.node for slot in {*learner_slots, *engine_slots}}
-        self._workers_on = Counter(self._nodes[slot] for slot in learner_slots + engine_slots)
+        self._span = span = setup.config.rollout.tensor_model_parallel_size
+        devices = learner_slots + engine_slots
+        engine_slots = [dataclasses.replace(slot, size=span) for slot in engine_slots[::span]]
+        self._nodes = {slot: slot.node for slot in {*devices, *engine_slots}}
+        self._workers_on = Counter(self._nodes[slot] for slot in devices)
         self._learner_slots, self._engine_slots = learner_slots, engine_slots
         self._learners = [self._create(f"Learner {rank}", slot) for rank, slot in enumerate(learner_slots)]
         self._engines = [self._create(f"Engine {index}", slot) for index, slot in enumerate(engine_slots)]
         split = setup.plan.sequence_parallel_size
         self._replicas = [_Replica(self._learners[at : at + split]) for at in range(0, len(learner_slots), split)]
         self.num_replicas = len(self._replicas)
-        # Half as many again as an engine decodes, to cover the groups that are being scored or have few rows left.
-        self._router = Router(
-            math.ceil(1.5 * setup.plan.max_num_seqs / setup.config.rollout.n), self._on_engine_failure
+        self._colocated = [] if engine_slots or setup.config.rollout.servers else self._learners[::span]
+        """The learners that have an engine too."""
+        self._group_calls: dict[Worker, GroupCalls] = {}
+        self._router: Router[Worker] = Router(
+            lambda engine, task: self._group_calls[engine].run(task), self._on_engine_failure
         )
 
         # Ray may reorder calls to an async actor, and ranks must make their collective calls in one order.
@@ -66,11 +73,17 @@ class RayWorkers:
 
     async def start(self) -> None:
         rendezvous = await self._rendezvous(len(self._learners)) if self._setup.plan.sharding else None
-        learners = (
-            learner.call("start", rank, rendezvous, not self._engines, self._workers_on[self._nodes[slot]])
-            for rank, (learner, slot) in enumerate(zip(self._learners, self._learner_slots, strict=True))
-        )
+        devices = await self._each_learner("assigned_devices")
+
+        async def start_learner(rank: int, learner: Worker) -> None:
+            spanned = devices[rank + 1 : rank + self._span] if learner in self._colocated else []
+            workers_here = self._workers_on[self._nodes[self._learner_slots[rank]]]
+            await learner.call("start", rank, rendezvous, [id_ for ids in spanned for id_ in ids], workers_here)
+
+        learners = (start_learner(rank, learner) for rank, learner in enumerate(self._learners))
         await gather(*learners, *map(self._start_engine, range(len(self._engines))))
+        # Only now can a server see how much memory the learners leave it.
+        await gather(*(learner.call("start_engine") for learner in self._colocated))
 
     def kill(self) -> None:
         for startup in self._startups.values():
@@ -89,13 +102,16 @@ class RayWorkers:
 
     async def begin_training(self) -> None:
         self._version = None
-        if not self._engines:
+        if self._colocated:
             await self._each_learner("sleep")
 
     async def publish_weights(self, version: int) -> None:
         async with self._learners_lock:
             await self._publish(version)
             self._version = version
+
+    async def trained_weights(self) -> list[Named]:
+        return (await self._each_learner("trained_weights"))[0]
 
     async def start_save(self, folder: str, in_background: bool) -> None:
         await self._each_learner("start_save", self._ticket(folder), in_background)
@@ -129,17 +145,20 @@ class RayWorkers:
             return await gather(*(learner.call(method, *arguments) for learner in self._learners))
 
     async def _start_engine(self, index: int) -> None:
-        await self._engines[index].call(
-            "start", None, None, True, self._workers_on[self._nodes[self._engine_slots[index]]]
-        )
+        engine, workers_here = self._engines[index], self._workers_on[self._nodes[self._engine_slots[index]]]
+        await engine.call("start", None, None, [], workers_here)
+        await engine.call("start_engine")
 
     async def _publish(self, version: int) -> None:
         if self._engines:
             await self._send_to_engines(version)
         else:
+            if self._setup.config.rollout.name != "torch":
+                await gather(*(learner.call("release_cache") for learner in self._learners))
             await gather(*(learner.call("refresh_engine", version) for learner in self._learners))
-        for engine in self._channel or self._learners:
-            self._router.add(engine)
+        for engine in self._channel or self._colocated:
+            self._group_calls.setdefault(engine, GroupCalls(engine))
+            self._router.add(engine, self._setup.plan.max_num_seqs / self._setup.config.rollout.n)
 
     async def _send_to_engines(self, version: int) -> None:
         # Each try that fails costs an engine a life.
@@ -165,7 +184,7 @@ class RayWorkers:
     async def _broadcast(self, version: int, engines: list[Worker]) -> bool:
         """False if an engine failed, so that it must be tried again."""
         # A dead engine would leave the others waiting for it to join.
-        await self._on_engines(engines, [engine.call("memory_metrics") for engine in engines])
+        await self._on_engines(engines, [engine.call("check_engine") for engine in engines])
         if not set(engines) <= set(self._engines):
             return False
         if self._channel != engines:
@@ -217,7 +236,7 @@ class RayWorkers:
             raise failure  # it was a learner too
         self._replace(engine, failure)
         async with self._learners_lock:
-            if self._router.loads:
+            if self._router.capacities:
                 return
             # With no engine left there will be no next update. In mid-step, the published weights are gone.
             if self._version is None:

@@ -71,3 +71,13 @@ class RolloutConfig(Section):
     """In async training, the run ends after training on this many prompts."""
     val_kwargs: ValidationSampling = ValidationSampling()
     multi_turn: MultiTurnConfig = MultiTurnConfig()
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p < 1
+
+    @property
+    def has_comparable_logprobs(self) -> bool:
+        """vLLM cannot temper its log-probs without truncating them, and SGLang does not temper a greedy batch."""
+        is_off = {"vllm": self.truncates, "sglang": self.top_k == 1}.get(self.name, False)
+        return self.temperature == 1 or not is_off

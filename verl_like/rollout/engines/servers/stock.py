@@ -1,0 +1,192 @@
+"""A vLLM server that someone else runs, and may share with other runs. It only ever gets adapters.
+
+One task keeps it in step: it checks the server, has it load each new adapter, and notices when it leaves or comes back.
+Running requests go on under the old adapter until the new one is there, and new ones wait for it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+from torch import Tensor
+
+from verl_like.errors import ConfigError, RunError, WorkerFailure
+from verl_like.rollout.engines.base import Generation, Request
+from verl_like.rollout.engines.servers.api import Refused
+from verl_like.rollout.engines.servers.engine import ServerEngine
+from verl_like.rollout.engines.servers.plan import ServerPlan
+from verl_like.rollout.engines.servers.vllm import CONTROL_CALLS, Vllm
+from verl_like.weights.adapters import AdapterStore
+
+logger = logging.getLogger(__name__)
+
+POLL_S, SILENCE_S, MOUNT_LAG_S = 1.0, 60.0, 180.0
+
+
+class StockServer(ServerEngine):
+    def __init__(self, url: str, plan: ServerPlan, store: AdapterStore, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when `is_serving` or `fault` may have changed."""
+        super().__init__(Vllm(url, os.environ.get("VLLM_API_KEY"), SILENCE_S), plan)
+        self._store, self._on_change = store, on_change
+        self._folder = PurePosixPath(plan.config.rollout.server_adapter_dir or str(store.folder))
+        self._failure = WorkerFailure(f"{self.api.name} has not been checked.")
+        self.max_num_seqs = 0
+        self.fault: ConfigError | None = None
+        """What someone must put right before it can serve."""
+        self._adapters: set[str] = set()  # those of this run that it has loaded
+        self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def is_serving(self) -> bool:
+        return self._failure is None and bool(self._adapters)
+
+    @property
+    def adapters_in_use(self) -> set[str]:
+        return self._adapters | set(filter(None, [self._adapter]))
+
+    @property
+    def absence(self) -> RunError | None:
+        return self._failure
+
+    async def start(self) -> None:
+        """Raises if the server answers and is set up wrong. One that is silent may still come."""
+        try:
+            await self._join()
+        except WorkerFailure as failure:
+            self._failure = failure
+        self._keeper = asyncio.create_task(self._keep_in_step())
+
+    async def close(self) -> None:
+        self._is_awake, self._adapter = False, None
+        if self._keeper is not None:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+            with contextlib.suppress(RunError, asyncio.TimeoutError):
+                await asyncio.wait_for(self._drop_old_adapters(), 10)
+        await self.api.disconnect()
+
+    async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """Returns before the server has them, so that training need not wait for a slow mount."""
+        self._adapter, self._version = await asyncio.to_thread(self._store.publish, weights, version), version
+        self._notify()
+
+    @property
+    def _is_open(self) -> bool:
+        return self._is_awake and self._adapter in self._adapters
+
+    def _notify(self) -> None:
+        super()._notify()
+        self._on_change()
+
+    async def _extend(self, request: Request, generation: Generation) -> None:
+        try:
+            await super()._extend(request, generation)
+        except (Refused, WorkerFailure) as error:
+            if isinstance(error, Refused) and error.status != 404:  # which means that it restarted, without our adapter
+                raise
+            self._leave(error)
+            raise WorkerFailure(str(error)) from error
+
+    async def _keep_in_step(self) -> None:
+        while True:
+            changed = self._changed
+            try:
+                if self._failure is not None:
+                    await self._join()
+                    logger.info("%s is here.", self.api.name)
+                await self._load_newest()
+                await self._drop_old_adapters()
+                await self.api.check_health(SILENCE_S)
+            except RunError as error:
+                self._leave(error)
+                await self.api.disconnect()
+                await asyncio.sleep(POLL_S)
+            else:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(changed.wait(), POLL_S)
+
+    def _leave(self, error: RunError) -> None:
+        is_new_fault = isinstance(error, ConfigError) and str(error) != str(self.fault)
+        self.fault = error if isinstance(error, ConfigError) else self.fault
+        if self._failure is None or is_new_fault:
+            logger.warning("%s\nIts groups go to the other servers, or wait until it is back.", error)
+            self._failure = WorkerFailure(str(error))
+        self._notify()
+
+    async def _join(self) -> None:
+        try:
+            about = await self.api.call("/server_info?config_format=json", method="GET")
+            models = (await self.api.call("/v1/models", method="GET"))["data"]
+            problems = list(_problems(about, models, self._plan))
+        except Refused as refusal:
+            causes = {401: "it wants a key: set VLLM_API_KEY here", 404: "it is not vLLM with VLLM_SERVER_DEV_MODE=1"}
+            problems = [causes.get(refusal.status, str(refusal))]
+        if problems:
+            raise ConfigError(
+                f"{self.api.name} cannot serve this run: {'; '.join(problems)}.\n{how_to_start(self._plan)}"
+            )
+        self.max_num_seqs = about["vllm_config"]["scheduler_config"]["max_num_seqs"]
+        self._adapters = {model["id"] for model in models if self._store.owns(model["id"])}
+        self._failure = None
+        self._notify()
+
+    async def _load_newest(self) -> None:
+        deadline = time.monotonic() + MOUNT_LAG_S
+        while (name := self._adapter) is not None and name not in self._adapters and self._failure is None:
+            try:
+                await self.api.load_adapter(name, str(self._folder / name))
+            except RunError as error:  # a folder that has half appeared fails in many ways
+                await self.api.check_health(SILENCE_S)
+                if time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"{self.api.name} could not load an adapter from {self._folder} for {MOUNT_LAG_S:g} s. Check "
+                        "that rollout.adapter_dir is mounted there, or set rollout.server_adapter_dir."
+                    ) from error
+                await asyncio.sleep(0.25)
+            else:
+                self._adapters.add(name)
+                self._notify()
+
+    async def _drop_old_adapters(self) -> None:
+        if (newest := self._adapter) is not None and newest not in self._adapters:
+            return
+        self.fault = None
+        for name in self._adapters - {newest}:
+            await self._interrupt({id_ for id_, adapter in self._legs.items() if adapter == name})
+            self._adapters.discard(name)
+            await self.api.unload_adapter(name)
+
+
+def how_to_start(plan: ServerPlan) -> str:
+    options = Vllm.arguments(Vllm.model_options(plan) | {"max_loras": 4})
+    variables = " ".join(f"{name}={value}" for name, value in CONTROL_CALLS.items())
+    command = shlex.join(["vllm", "serve", str(plan.config.model.path), *options])
+    return f"Start it like this, with a --host that only you can reach:\n  {variables} {command}"
+
+
+def _problems(about: dict[str, Any], models: list[dict[str, Any]], plan: ServerPlan) -> Iterator[str]:
+    wanted, rollout = Vllm.model_options(plan), plan.config.rollout
+    model, lora = about["vllm_config"]["model_config"], about["vllm_config"]["lora_config"]
+    # The same model may lie in another place on each machine.
+    names = [name for card in models if not card["parent"] for name in (card["id"], card["root"])]
+    if PurePosixPath(plan.files.path).name.lower() not in [PurePosixPath(name).name.lower() for name in names]:
+        yield f"it serves {model['model']!r} (if that is the same model, say so with --served-model-name)"
+    if model["max_model_len"] < wanted["max_model_len"]:
+        yield f"its context is {model['max_model_len']} tokens, and the run needs {wanted['max_model_len']}"
+    either_mode_fits = rollout.temperature == 1 and not rollout.truncates
+    if model["logprobs_mode"] not in {wanted["logprobs_mode"], "raw_logprobs" if either_mode_fits else None}:
+        yield f"its --logprobs-mode is {model['logprobs_mode']}"
+    if plan.dtype == "float32" and "float32" not in model["dtype"]:
+        yield f"it computes in {model['dtype']}, and model.dtype is float32"
+    if (model["hf_overrides"] or {}) != plan.config_changes:
+        yield "its --hf-overrides are not model.override_config"
+    if lora is None or lora["max_lora_rank"] < wanted["max_lora_rank"]:
+        yield "it has no --enable-lora" if lora is None else f"its --max-lora-rank is {lora['max_lora_rank']}"
+    if not about["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+        yield "VLLM_ALLOW_RUNTIME_LORA_UPDATING is not set"
