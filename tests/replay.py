@@ -15,7 +15,8 @@ from verl_like.config.load import load_config
 from verl_like.config.planner import MemoryPlan
 from verl_like.controller.consumer import Consumer
 from verl_like.controller.metrics import Stopwatch
-from verl_like.learner.learner import Learner
+from verl_like.learner.learner import load_learner
+from verl_like.learner.policy import by_name
 from verl_like.learner.worker import TrainingWorker
 from verl_like.models.files import read_model_files
 from verl_like.records import Episode, Group, Outcome, Prompt, Reward, TokenSequence
@@ -64,13 +65,16 @@ def from_all_ranks(value):
 class OneRank:
     """Lets every rank of a process group run the same consumer, for its own worker."""
 
-    def __init__(self, worker, split):
-        self.worker, self.split = worker, split
-        self.num_replicas = len(from_all_ranks(None)) // split
+    def __init__(self, worker):
+        self.worker, self.replicas = worker, worker.learner.plan.replicas(len(from_all_ranks(None)))
+        self.num_replicas = len(self.replicas)
 
     async def on_learners(self, call):
-        replica = dist.get_rank() // self.split if dist.is_initialized() else 0
-        return from_all_ranks(await call(self.worker, replica))[:: self.split]
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        own = next(index for index, ranks in enumerate(self.replicas) if rank in ranks)
+        answers = from_all_ranks(await call(self.worker, own))
+        assert all(len({repr(answers[rank]) for rank in ranks}) == 1 for ranks in self.replicas)
+        return [answers[ranks[0]] for ranks in self.replicas]
 
 
 class Replay:
@@ -84,6 +88,7 @@ class Replay:
         recompute=False,
         sharding=None,
         split=1,
+        megatron=None,
         engine_noise=0.0,
     ):
         base = {"model.path": path, "data.max_prompt_length": 16, "data.max_response_length": MAX_RESPONSE}
@@ -96,18 +101,20 @@ class Replay:
             max_num_seqs=8,
             peak_bytes=0,
             sharding=sharding,
-            sequence_parallel_size=split,
+            sequence_parallel_size=megatron.context if megatron else split,
+            megatron=megatron,
         )
         self.files = read_model_files(config.model)
-        self.learner = Learner(config, self.files, plan, torch.device("cpu"))
+        self.learner = load_learner(config, self.files, plan, torch.device("cpu"))
         self.worker = TrainingWorker(self.learner, config)
-        self.consumer = Consumer(OneRank(self.worker, split), config, dtype, 100, config.algorithm.kl_ctrl.kl_coef)
+        self.consumer = Consumer(OneRank(self.worker), config, dtype, 100, config.algorithm.kl_ctrl.kl_coef)
 
         # Away from the reference, so that KL terms and both LoRA factors have a gradient.
         generator = torch.Generator().manual_seed(0)
-        for shard in self.learner.policy.masters.values():
-            noise = 0.02 * torch.randn(shard.total_rows, *shard.tensor.shape[1:], generator=generator)
-            shard.tensor.add_(noise[shard.first_row :][: len(shard.tensor)])
+        for shards in by_name(self.learner.policy.masters).values():
+            noise = 0.02 * torch.randn(shards[0].whole_shape, generator=generator)
+            for shard in shards:
+                shard.tensor.add_(noise[shard.index])
         self.learner.policy.masters_changed()
         self.start = self.whole()
 
@@ -128,11 +135,11 @@ class Replay:
 
     def whole(self, part=lambda master: master):
         """The master weights, or a part of each, put together from all ranks."""
-        masters = self.learner.policy.masters
-        ranks = from_all_ranks({name: (shard.first_row, part(shard.tensor).clone()) for name, shard in masters.items()})
-        whole = {name: torch.zeros(shard.total_rows, *shard.tensor.shape[1:]) for name, shard in masters.items()}
-        for name, (first_row, rows) in (item for rank in ranks for item in rank.items()):
-            whole[name][first_row : first_row + len(rows)] = rows
+        masters = by_name(self.learner.policy.masters)
+        own = [(name, shard.index, part(shard.tensor).clone()) for name, shards in masters.items() for shard in shards]
+        whole = {name: torch.zeros(shards[0].whole_shape) for name, shards in masters.items()}
+        for name, index, block in (item for rank in from_all_ranks(own) for item in rank):
+            whole[name][index] = block
         return whole
 
     def _plain_model(self, path):

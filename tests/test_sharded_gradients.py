@@ -29,7 +29,7 @@ def on_rank(rank, size, store, models, layouts):
                 replay = Replay(path, *KL_AND_ENTROPY, **layout)
                 assert_equals_oracle(replay)
         shard = replay.learner.policy.masters["model.embed_tokens.weight"]
-        assert len(shard.tensor) <= -(-shard.total_rows // sharding.fsdp_size)
+        assert len(shard.tensor) <= -(-shard.whole_shape[0] // sharding.fsdp_size)
 
         path = models["llama"]
         assert_equals_oracle(Replay(path, LORA, GSPO, *KL_AND_ENTROPY, *OFF_POLICY, recompute=True, **layout))

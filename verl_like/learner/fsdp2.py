@@ -18,7 +18,7 @@ from verl_like.config.planner import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 from verl_like.learner.policy import ScoredStates, Shard
-from verl_like.learner.ulysses import split_forward
+from verl_like.learner.ulysses import join_split, split_forward
 from verl_like.models.files import ModelFiles
 from verl_like.models.language_model import LanguageModel
 from verl_like.models.loading import build_without_weights, choose_trained, load_weights, vision_of
@@ -82,13 +82,7 @@ class ShardedPolicy:
         return ScoredStates(hidden_states.index_select(0, pack.scored), slice(None))
 
     def join(self, values: Tensor, states: ScoredStates, pack: Pack) -> Tensor:
-        if self._meshes.sequence is None:
-            return values
-        joined = values.new_zeros(len(pack.labels))
-        if states.counts:
-            joined[states.labels] = values
-        dist.all_reduce(joined, group=self._meshes.sequence)
-        return joined
+        return join_split(values, states, pack, self._meshes.sequence)
 
     def end_pass(self) -> None:
         # Without a backward pass the root stays gathered, and would not see the next change to its shards.
@@ -123,7 +117,7 @@ class ShardedPolicy:
         assert isinstance(gradient, DTensor)
         master = parameter.to_local().detach()
         master.grad = gradient.to_local()
-        return Shard(master, _first_row(len(parameter), self._meshes.shard), len(parameter))
+        return Shard.of_rows(master, _first_row(len(parameter), self._meshes.shard), len(parameter))
 
 
 def _first_row(num_rows: int, mesh: DeviceMesh) -> int:

@@ -90,7 +90,9 @@ class Learner:
 
     def state(self) -> dict[str, Shard]:
         """This rank's part of a checkpoint."""
-        return self.optimizer.state() if self._is_first_copy else {}
+        return {
+            key: shard for key, shard in self.optimizer.state().items() if self._is_first_copy and not shard.is_copy
+        }
 
     def load(self, folder: Folder, files: Sequence[str]) -> None:
         read_state(folder, files, self.optimizer.state())

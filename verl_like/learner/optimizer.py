@@ -1,5 +1,6 @@
 """AdamW over a policy's float32 master weights."""
 
+import dataclasses
 import math
 
 import torch
@@ -23,7 +24,8 @@ class MasterOptimizer:
 
     def step(self, lr: float) -> float:
         """Returns the gradient's norm. If that is not finite, nothing changes."""
-        gradients = [master.grad for master in self._masters if master.grad is not None and master.numel()]
+        counted = [shard.tensor for shard in self._policy.masters.values() if not shard.is_copy]
+        gradients = [master.grad for master in counted if master.grad is not None and master.numel()]
         norm = self._policy.total_norm(nn.utils.get_total_norm(gradients, foreach=True))
         if math.isfinite(norm):
             nn.utils.clip_grads_with_norm_(self._masters, self._max_norm, norm, foreach=True)
@@ -42,10 +44,11 @@ class MasterOptimizer:
     def state(self) -> dict[str, Shard]:
         """All that a checkpoint holds, by name. Writing into these tensors loads it."""
         shards = {}
-        for name, shard in self._policy.masters.items():
+        for key, shard in self._policy.masters.items():
             state = self._adam.state[shard.tensor]
-            shards[f"weight/{name}"], shards[f"step/{name}"] = shard, Shard(state["step"].view(1), 0, 1)
-            shards |= {f"{kind}/{name}": Shard(state[kind], shard.first_row, shard.total_rows) for kind in MOMENTS}
+            shards[f"weight/{key}"] = shard
+            shards[f"step/{key}"] = Shard(state["step"].view(1), (0,), (1,), is_copy="@" in key)
+            shards |= {f"{kind}/{key}": dataclasses.replace(shard, tensor=state[kind]) for kind in MOMENTS}
         return shards
 
     def _move_moments(self, masters: list[torch.Tensor], device: torch.device) -> None:

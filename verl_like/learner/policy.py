@@ -1,6 +1,6 @@
 """A model as one learner holds it: whole here, and sharded in `fsdp2`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,11 +16,28 @@ from verl_like.records import Pack
 
 @dataclass(frozen=True)
 class Shard:
-    """Consecutive rows of a tensor."""
+    """A block of a tensor. Its key is the tensor's name, and for a rank's further blocks of it, `name@1` and so on."""
 
     tensor: Tensor
-    first_row: int
-    total_rows: int
+    start: tuple[int, ...]
+    whole_shape: tuple[int, ...]
+    is_copy: bool = False
+    """Another rank has the same values, and answers for them in the gradient's norm and in checkpoints."""
+
+    @classmethod
+    def of_rows(cls, tensor: Tensor, first_row: int, total_rows: int) -> "Shard":
+        return cls(tensor, (first_row, *[0] * (tensor.ndim - 1)), (total_rows, *tensor.shape[1:]))
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.start, self.tensor.shape, strict=True))
+
+
+def by_name(shards: Mapping[str, Shard]) -> dict[str, list[Shard]]:
+    named: dict[str, list[Shard]] = {}
+    for key, shard in shards.items():
+        named.setdefault(key.partition("@")[0], []).append(shard)
+    return named
 
 
 @dataclass(frozen=True)
@@ -110,7 +127,7 @@ def _split_off_master(parameter: Any, dtype: torch.dtype) -> Shard:
     master.grad = parameter.main_grad = torch.zeros_like(master)
     parameter.register_post_accumulate_grad_hook(_move_gradient)
     parameter.data = master.to(dtype)
-    return Shard(master, 0, len(master))
+    return Shard.of_rows(master, 0, len(master))
 
 
 def _move_gradient(parameter: Any) -> None:

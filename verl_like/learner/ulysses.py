@@ -8,13 +8,25 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 from verl_like.learner.policy import ScoredStates
-from verl_like.models.attention import Layer, PackedAttention
+from verl_like.models.attention import Attention, Layer, PackedAttention
 from verl_like.models.language_model import LanguageModel
 from verl_like.records import Family, Pack
 
 
 def split_forward(model: LanguageModel, pack: Pack, group: dist.ProcessGroup) -> ScoredStates:
     size, padding = group.size(), -len(pack.token_ids) % group.size()
+    token_ids, positions = (
+        torch.nn.functional.pad(column, (0, padding)).chunk(size, -1)[group.rank()]
+        for column in (pack.token_ids, pack.positions)
+    )
+    images = [image.shifted(-group.rank() * len(token_ids)) for image in pack.images]
+    attend = split_attention(pack, padding, group)
+    hidden_states = model.hidden_states(token_ids[None], positions[..., None, :], attend, images)[0]
+    return own_states(hidden_states, pack, group.rank())
+
+
+def split_attention(pack: Pack, padding: int, group: dist.ProcessGroup) -> Attention:
+    size = group.size()
     whole = PackedAttention([*pack.families, Family(padding)] if padding else pack.families)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
@@ -24,18 +36,26 @@ def split_forward(model: LanguageModel, pack: Pack, group: dist.ProcessGroup) ->
         query, key, value = (_exchange(tensor, group, split=1, join=2) for tensor in states)
         return _exchange(whole(query, key, value, layer), group, split=2, join=1)
 
-    token_ids, positions = (
-        torch.nn.functional.pad(column, (0, padding)).chunk(size, -1)[group.rank()]
-        for column in (pack.token_ids, pack.positions)
-    )
-    first_token = group.rank() * len(token_ids)
-    images = [image.shifted(-first_token) for image in pack.images]
-    hidden_states = model.hidden_states(token_ids[None], positions[..., None, :], attend, images)[0]
-    rows = pack.scored - first_token
-    own = ((rows >= 0) & (rows < len(token_ids))).nonzero()[:, 0]
+    return attend if size > 1 else whole
+
+
+def own_states(hidden_states: Tensor, pack: Pack, rank: int) -> ScoredStates:
+    """Of those of a rank's slice, the ones that predict a label."""
+    rows = pack.scored - rank * len(hidden_states)
+    own = ((rows >= 0) & (rows < len(hidden_states))).nonzero()[:, 0]
     if len(own):
         return ScoredStates(hidden_states.index_select(0, rows[own]), own)
     return ScoredStates(hidden_states[:1], slice(0, 1), counts=False)
+
+
+def join_split(values: Tensor, states: ScoredStates, pack: Pack, group: dist.ProcessGroup | None) -> Tensor:
+    if group is None:
+        return values
+    joined = values.new_zeros(len(pack.labels))
+    if states.counts:
+        joined[states.labels] = values
+    dist.all_reduce(joined, group=group)
+    return joined
 
 
 def _exchange(states: Tensor, group: dist.ProcessGroup, split: int, join: int) -> Tensor:

@@ -51,9 +51,12 @@ def _normalized(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return torch.rms_norm(inputs, weight.shape, None, epsilon).mul_(weight)
 
 
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return (_RmsNorm.apply if torch.is_grad_enabled() else _normalized)(inputs, weight, epsilon)
+
+
 def _norm_forward(norm: Any, inputs: Tensor) -> Tensor:
-    apply = _RmsNorm.apply if torch.is_grad_enabled() else _normalized
-    return apply(inputs, norm.weight, norm.variance_epsilon)
+    return rms_norm(inputs, norm.weight, norm.variance_epsilon)
 
 
 def _mlp_forward(mlp: Any, inputs: Tensor) -> Tensor:

@@ -42,6 +42,9 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
     return _product(left, right.contiguous().T) if left.dtype == torch.float32 else left @ right
 
 
+linear = _Linear.apply
+
+
 class OneDnnLinear(nn.Linear):
     """If the weight has a `main_grad`, its gradient is added there and not to `grad`."""
 
@@ -49,14 +52,18 @@ class OneDnnLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            return _Linear.apply(input, self.weight, self.bias)
+            return linear(input, self.weight, self.bias)
         return _product(input, self.weight if self.packed_weight is None else self.packed_weight, self.bias)
 
 
-def use_onednn(model: nn.Module, dtype: torch.dtype) -> None:
+def has_onednn(dtype: torch.dtype) -> bool:
     if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():
-        return
-    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return False
+    return dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def use_onednn(model: nn.Module, dtype: torch.dtype) -> None:
+    if not has_onednn(dtype):
         return
     for module in model.modules():
         if type(module) is nn.Linear:
