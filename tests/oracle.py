@@ -39,6 +39,7 @@ def correct(x, mask, settings):
     weights, total = torch.ones_like(x), (x * mask).sum(-1, keepdim=True)
     if settings.rollout_is:
         exponent = x if settings.rollout_is == "token" else total.expand_as(x)
+        exponent = exponent / mask.sum(-1, keepdim=True) if settings.rollout_is == "geometric" else exponent
         weights = exponent.clamp(-20, 20).exp().clamp(max=settings.rollout_is_threshold)
     if settings.rollout_is_batch_normalize:
         weights = weights / (masked_mean(weights, mask) if settings.rollout_is == "token" else weights.mean())
@@ -116,6 +117,8 @@ class Oracle:
         if algorithm.adv_estimator == "grpo":
             std = torch.stack([group.std() for group in peers])[:, None]
             return centered / (std + 1e-6) if algorithm.norm_adv_by_std_in_grpo else centered
+        if algorithm.adv_estimator == "gpg":
+            return centered * len(totals) / totals.count_nonzero().clamp(min=1)
         if algorithm.adv_estimator == "rloo":
             return centered * torch.tensor([len(group) / (len(group) - 1) for group in peers])[:, None]
         if algorithm.adv_estimator == "reinforce_plus_plus_baseline":
@@ -157,13 +160,17 @@ class Oracle:
             losses = torch.where(advantages < 0, torch.minimum(losses, ceiling), losses)
         elif mode == "cispo":
             losses = -ratio.clamp(low, high).detach() * advantages * logprobs
-        elif mode == "reinforce":
+        elif mode == "geo_mean":
+            sign, bounded = advantages.sign(), difference.clamp(low - 1, high - 1)
+            steps = sign * torch.minimum(sign * difference, sign * bounded)
+            losses = -advantages * ((steps * mask).sum(-1, True) / mask.sum(-1, True).clamp(min=1)).exp()
+        elif mode in ("reinforce", "gpg"):
             losses = -advantages * logprobs
         elif mode == "sapo":
             tau = torch.where(advantages > 0, actor.tau_pos, actor.tau_neg)
             losses = -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
 
-        policy_mode = "seq-mean-token-mean" if mode in ("gspo", "sapo") else actor.loss_agg_mode
+        policy_mode = "seq-mean-token-mean" if mode in ("gspo", "sapo", "geo_mean") else actor.loss_agg_mode
         total = metrics["actor/pg_loss"] = aggregate(weights * losses, mask, policy_mode, scale)
         total = total - actor.entropy_coeff * aggregate(entropies, mask, actor.loss_agg_mode, scale)
         if actor.use_kl_loss:

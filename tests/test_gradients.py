@@ -34,11 +34,11 @@ def count_fed_tokens(replay):
 
 @pytest.mark.parametrize("lora", [[], [LORA]], ids=["full", "lora"])
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
-@pytest.mark.parametrize("loss", ["vanilla", "gspo", "cispo", "sapo"])
+@pytest.mark.parametrize("loss", ["vanilla", "gspo", "cispo", "sapo", "geo_mean", "gpg"])
 def test_each_loss_and_aggregation(tiny_model, loss, aggregation, lora):
     choices = f"actor.policy_loss.loss_mode={loss}", f"actor.loss_agg_mode={aggregation}", "rollout.temperature=0.8"
     metrics, expected = assert_equals_oracle(Replay(tiny_model(), *choices, *OFF_POLICY, *KL_AND_ENTROPY, *lora))
-    if loss in ("cispo", "sapo"):
+    if loss not in ("vanilla", "gspo"):
         del expected["actor/pg_clipfrac"]
     elif not lora:
         assert all(value > 0 for name, value in expected.items() if "clipfrac" in name), "the clips were not reached"
@@ -83,6 +83,7 @@ def test_recomputation(tiny_model, lora):
         ["algorithm.adv_estimator=grpo"],
         ["algorithm=dr_grpo"],
         ["algorithm.adv_estimator=rloo"],
+        ["algorithm.adv_estimator=gpg"],
         ["algorithm.adv_estimator=remax", "algorithm.gamma=0.9"],
         ["algorithm.adv_estimator=reinforce_plus_plus", "algorithm.gamma=0.9"],
         ["algorithm.adv_estimator=reinforce_plus_plus_baseline"],
@@ -219,6 +220,7 @@ def test_running_out_of_memory_on_one_sequence_tries_recomputation_and_then_expl
 CORRECTIONS = {
     "token weights": "{rollout_is:token,rollout_is_threshold:1.2}",
     "sequence weights": "{rollout_is:sequence,rollout_is_batch_normalize:true}",
+    "geometric weights": "{rollout_is:geometric,rollout_is_threshold:1.05,rollout_is_batch_normalize:true}",
     "token rejection": "{rollout_is:token,rollout_is_batch_normalize:true,"
     "rollout_rs:token_k1,rollout_rs_threshold:'0.8_1.5'}",
     "sequence rejection": "{rollout_rs:'seq_mean_k3,seq_max_k2,seq_sum_k1',rollout_rs_threshold:'0.06,0.2,3'}",

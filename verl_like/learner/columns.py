@@ -53,7 +53,7 @@ class Columns:
         if self._config.uses_importance_weights:
             self.importance = importance_weights(log_ratios, settings)
         self.kept = kept_tokens(log_ratios, settings)
-        counted = self.importance[:1] if settings.rollout_is == "sequence" else self.importance
+        counted = self.importance if settings.rollout_is in ("token", None) else self.importance[:1]
         return Correction(int(self.kept.sum()), float(counted.sum()), len(counted))
 
     def reward_kl(self) -> Tensor:
