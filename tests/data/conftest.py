@@ -50,7 +50,15 @@ def write(tmp_path, monkeypatch):
 def load():
     tiny = make_tokenizer()
 
-    def load(*files, tokenizer=tiny, max_samples=None, seed=0, key="data.train_files", **settings):
-        return load_prompts(files, DataConfig(**settings), tokenizer, max_samples=max_samples, seed=seed, key=key)
+    def load(*files, tokenizer=tiny, processor=None, max_samples=None, seed=0, key="data.train_files", **settings):
+        return load_prompts(
+            files,
+            DataConfig(**settings),
+            tokenizer,
+            max_samples=max_samples,
+            seed=seed,
+            key=key,
+            image_processor=processor,
+        )
 
     return load

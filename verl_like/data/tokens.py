@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _BATCH_SIZE = 512
-_PROBE = "Is this text kept?"
 _SCHEMA = pa.schema(
     {
         "messages": pa.large_string(),
@@ -49,10 +48,7 @@ def tokenize(
     `full_length` counts all of the images' tokens, and any that were cut.
     """
     remaining, batches = iter(conversations), []
-    # Some templates silently leave out content that is plain text.
-    needs_parts = images.are_read and _PROBE not in _render(
-        "A trial", [{"role": "user", "content": _PROBE}], tokenizer, config
-    )
+    needs_parts = images.are_read and not _keeps_plain_text(tokenizer, config)
 
     def for_template(message: Message) -> Message:
         return in_parts(message) if needs_parts or (images.are_read and IMAGE_MARK in message["content"]) else message
@@ -82,6 +78,14 @@ def tokenize(
             )
         batches.append(pa.RecordBatch.from_pylist(rows, _SCHEMA))
     return pa.Table.from_batches(batches, _SCHEMA)
+
+
+def _keeps_plain_text(tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> bool:
+    """Some templates silently leave out content that is not a list of parts."""
+    try:
+        return "Is it kept?" in _render("", [{"role": "user", "content": "Is it kept?"}], tokenizer, config)
+    except DataError:
+        return False
 
 
 def _render(origin: str, messages: list[Message], tokenizer: "PreTrainedTokenizerBase", config: DataConfig) -> str:
