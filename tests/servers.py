@@ -13,8 +13,6 @@ from verl_like.processes import GuardedProcess
 from verl_like.rollout.engines.servers.vllm import CONTROL_CALLS
 
 ENGINES = Path(__file__).parents[1] / ".engines"
-SHAPE = {"head_dim": 32, "hidden_size": 128, "initializer_range": 0.1}
-"""For `tiny_model`: vLLM has no attention for smaller heads."""
 CPU_OPTIONS = {
     "vllm": {"kv_cache_memory_bytes": 50_000_000},
     "sglang": {

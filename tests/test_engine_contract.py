@@ -41,7 +41,7 @@ class Subject:
         self.name, _, lora = kind.partition("+")
         self.loop, self.versions, self.models = asyncio.new_event_loop(), itertools.count(), {}
         stack.callback(self.loop.close)
-        path = save_model(folder / "model", "llama" if lora else "qwen2", tie_word_embeddings=True, **servers.SHAPE)
+        path = save_model(folder / "model", "llama" if lora else "qwen2", tie_word_embeddings=True)
         GenerationConfig(do_sample=True, temperature=0.1, top_k=2, max_new_tokens=3).save_pretrained(path)
         settings = {"model.path": path, "model.lora_rank": 1 if lora else 0, "model.override_config": ROPE}
         settings |= {"data.max_prompt_length": 156, "data.max_response_length": 100, "rollout.name": "torch"}
@@ -85,7 +85,7 @@ class Subject:
         version, trained = next(self.versions), {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         generator = torch.Generator().manual_seed(version)
         for name, weight in trained.items():
-            scale = 0.04 if "lora" in name else 0.1
+            scale = 0.06 if "lora" in name else 0.2
             weight.data = scale * torch.randn(weight.shape, generator=generator) + ("norm" in name)
         self.models[version] = {name: weight.detach() for name, weight in trained.items()}
         await self.engine.load_weights(self.models[version].items(), version)

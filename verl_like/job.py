@@ -9,8 +9,10 @@ from verl_like.config.render import hide_secrets
 from verl_like.config.schema import Config
 from verl_like.data.prompts import PromptSet, load_prompts
 from verl_like.errors import ConfigError
+from verl_like.learner.megatron.support import check_megatron
 from verl_like.models.files import ModelFiles, read_model_files
 from verl_like.models.loading import build_without_weights
+from verl_like.models.vision import tower_activations
 from verl_like.rollout.engines.servers.installs import choose_engine
 from verl_like.rollout.engines.servers.own import user_options
 from verl_like.rollout.engines.servers.plan import plan_server
@@ -53,6 +55,8 @@ class Job:
 def prepare_job(config: Config, layout: Layout) -> Job:
     config = _with_engine(config, layout)
     data, files = config.data, read_model_files(config.model)
+    if config.actor.uses_megatron:
+        check_megatron(config, files)
     context = getattr(files.config.get_text_config(), "max_position_embeddings", None)
     if context is not None and data.max_length > context:
         raise ConfigError(
@@ -62,7 +66,15 @@ def prepare_job(config: Config, layout: Layout) -> Job:
         )
 
     def load(paths: tuple[str, ...], max_samples: int | None, key: str) -> PromptSet:
-        return load_prompts(paths, data, files.tokenizer, max_samples=max_samples, seed=config.data_seed, key=key)
+        return load_prompts(
+            paths,
+            data,
+            files.tokenizer,
+            max_samples=max_samples,
+            seed=config.data_seed,
+            key=key,
+            image_processor=files.images,
+        )
 
     train = load(data.train_files, data.train_max_samples, "data.train_files")
     if len(train) < config.step_size:
@@ -72,7 +84,7 @@ def prepare_job(config: Config, layout: Layout) -> Job:
             f"{len(train)} usable rows. Lower {size_key}."
         )
     validation = load(data.val_files, data.val_max_samples, "data.val_files") if data.val_files else None
-    shape = _model_shape(files, config)
+    shape = _model_shape(files, config, train.has_images)
     sets = [train] if validation is None else [train, validation]
     if (highest := max(prompts.highest_token_id for prompts in sets)) >= shape.vocabulary_size:
         raise ConfigError(
@@ -118,13 +130,14 @@ def describe(job: Job) -> str:
 
 
 def _describe_placement(job: Job) -> str:
-    layout, sharding, split = job.layout, job.memory.sharding, job.memory.sequence_parallel_size
+    layout, memory = job.layout, job.memory
     parts = [f"{layout.nnodes} x {layout.learners_per_node} learner(s) on {layout.device.name}"]
-    if sharding is not None:
-        offloaded = {"weights": sharding.param_offload, "optimizer": sharding.optimizer_offload}
-        parts += [f"sharded over {sharding.fsdp_size}", *(f"{name} offloaded" for name, on in offloaded.items() if on)]
-    if split > 1:
-        parts.append(f"sequences split over {split}")
+    if spread := memory.sharding or memory.megatron:
+        parts.append(f"sharded over {memory.sharding.fsdp_size}" if memory.sharding else str(memory.megatron))
+        offloaded = {"weights": spread.param_offload, "optimizer": spread.optimizer_offload}
+        parts += [f"{name} offloaded" for name, on in offloaded.items() if on]
+    if memory.sharding and memory.sequence_parallel_size > 1:
+        parts.append(f"sequences split over {memory.sequence_parallel_size}")
     rollout = job.config.rollout
     engine = rollout.name + f" over {rollout.tensor_model_parallel_size}" * (rollout.tensor_model_parallel_size > 1)
     if not layout.num_engines:
@@ -141,8 +154,9 @@ def _describe_set(prompts: PromptSet | None) -> str:
     return f"{len(prompts):,} rows" + "".join(f" ({n:,} long prompts {how})" for how, n in changes.items() if n)
 
 
-def _model_shape(files: ModelFiles, config: Config) -> ModelShape:
-    parameters = list(build_without_weights(files, config.model).parameters())
+def _model_shape(files: ModelFiles, config: Config, has_images: bool) -> ModelShape:
+    module = build_without_weights(files, config.model, config.actor.freeze_vision_tower)
+    parameters = list(module.parameters())
     text = files.config.get_text_config()
     num_heads = getattr(text, "num_attention_heads", 1)
     head_size = getattr(text, "head_dim", None) or text.hidden_size // num_heads
@@ -158,4 +172,7 @@ def _model_shape(files: ModelFiles, config: Config) -> ModelShape:
         * (getattr(text, "num_experts_per_tok", None) or 1),
         vocabulary_size=text.vocab_size,
         num_heads=num_heads,
+        num_experts=getattr(text, "num_experts", None) or 0,
+        expert_size=getattr(text, "moe_intermediate_size", None) or 0,
+        tower_activations=tower_activations(module) if has_images else (0, 0),
     )

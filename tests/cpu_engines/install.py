@@ -32,11 +32,12 @@ def install(engine, folder):
     needed = [line for line in wheel.requires if "extra ==" not in line and not line.lower().startswith(skipped)]
     triton = ["triton"] if engine == "sglang" else []
     subprocess.run([*pip, "--no-warn-conflicts", "torch==2.13.0", *triton, *needed], check=True)
-    for stand_in in (engine, "torchvision"):
-        shutil.copytree(HERE / stand_in, packages, dirs_exist_ok=True)
+    shutil.copytree(HERE / engine, packages, dirs_exist_ok=True)
+    # Under another name, since a test's PYTHONPATH may have a `sitecustomize` of its own.
+    shutil.copy(HERE / "torchvision/sitecustomize.py", packages / "torchvision_ops.py")
     # Compiled log-prob code can come from a cache made for another CPU, and then be wrong without an error.
     settings = {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    (packages / "cpu_engine.pth").write_text(f"import os; os.environ.update({settings})\n")
+    (packages / "cpu_engine.pth").write_text(f"import os; os.environ.update({settings}); import torchvision_ops\n")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 from verl_like.cluster.hardware import count_accelerators, find_device
 from verl_like.cluster.local import LocalExecutor
 from verl_like.cluster.stock import StockExecutor
+from verl_like.config.checks import needs_process_group
 from verl_like.config.planner import Layout
 from verl_like.config.schema import Config
 from verl_like.controller.workers import Executor
@@ -30,8 +31,9 @@ def _open_for_learners(config: Config, rewards: RewardPool, reward: Callable[...
     trainer, num_engines = config.trainer, (config.rollout.nnodes or 1) * (config.rollout.n_gpus_per_node or 0)
     found = 1 if trainer.executor == "local" else count_accelerators(config.hardware)
     per_node = trainer.n_gpus_per_node or max(found - (num_engines if trainer.nnodes == 1 else 0), 1)
-    offloads = config.actor.fsdp_config.param_offload or config.actor.fsdp_config.optimizer_offload
-    needs_ray = trainer.nnodes * per_node + num_engines > 1 or offloads or "RAY_ADDRESS" in os.environ
+    needs_ray = (
+        trainer.nnodes * per_node + num_engines > 1 or needs_process_group(config) or "RAY_ADDRESS" in os.environ
+    )
     if config.dry_run or trainer.executor == "local" or (trainer.executor == "auto" and not needs_ray):
         device = find_device(config.hardware, per_node + num_engines)
         yield LocalExecutor(Layout(device, trainer.nnodes, per_node, num_engines), rewards)

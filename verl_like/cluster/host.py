@@ -10,7 +10,7 @@ import torch
 from verl_like.cluster.hardware import memory_metrics, prepare, spare_host_memory
 from verl_like.config.planner import Device, MemoryPlan
 from verl_like.config.schema import Config
-from verl_like.learner.learner import Learner
+from verl_like.learner.learner import load_learner
 from verl_like.learner.state_files import write_state
 from verl_like.learner.worker import TrainingWorker
 from verl_like.models.files import ModelFiles
@@ -40,12 +40,12 @@ class Host:
         self.engine: Engine | None = None
         self.server: OwnServer | None = None
         if rank is not None:
-            self.learner = Learner(config, files, plan, self.device)
+            self.learner = load_learner(config, files, plan, self.device)
             self.trainer = TrainingWorker(self.learner, config)
 
     async def start_engine(self) -> Engine:
         if self._config.rollout.name == "torch":
-            shares_model = self._rank is not None and self._plan.sharding is None
+            shares_model = self._rank is not None and not self._plan.is_distributed
             config, files = self._config, self._files
             self.engine_model = (
                 self.learner.model if shares_model else load_for_generation(config, files, self.dtype, self.device)

@@ -28,6 +28,12 @@ def check_inputs_named(config: Config) -> None:
         raise ConfigError("Set data.train_files to a parquet, JSONL, JSON or CSV file, or to a hub data set.")
 
 
+def needs_process_group(config: Config) -> bool:
+    """Even on one device."""
+    fsdp = config.actor.fsdp_config
+    return bool(fsdp.param_offload or fsdp.optimizer_offload or config.actor.uses_megatron)
+
+
 def _problems(config: Config) -> Iterator[str]:
     estimator, trainer = config.algorithm.adv_estimator, config.trainer
     if config.rollout.n == 1 and estimator in ("grpo", "rloo"):
@@ -63,12 +69,12 @@ def _problems(config: Config) -> Iterator[str]:
 
 
 def _placement_problems(config: Config) -> Iterator[str]:
-    trainer, rollout, fsdp = config.trainer, config.rollout, config.actor.fsdp_config
+    trainer, rollout = config.trainer, config.rollout
     if rollout.nnodes and not rollout.n_gpus_per_node:
         yield "rollout.nnodes needs rollout.n_gpus_per_node, the devices a machine that only generate."
     is_spread = trainer.nnodes > 1 or (trainer.n_gpus_per_node or 1) > 1 or rollout.n_gpus_per_node
-    if trainer.executor == "local" and (is_spread or fsdp.param_offload or fsdp.optimizer_offload):
-        yield "trainer.executor=local runs one worker, without offload. Set trainer.executor=auto."
+    if trainer.executor == "local" and (is_spread or needs_process_group(config)):
+        yield "trainer.executor=local runs one worker, without offload or Megatron. Set trainer.executor=auto."
 
 
 def _engine_problems(config: Config) -> Iterator[str]:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 class Workers(Protocol):
     num_replicas: int
-    """Learners that work on different episodes. The ranks that split a sequence count as one."""
+    """Learners that work on different episodes. The ranks that split a sequence or the model count as one."""
 
     async def on_learners(self, call: Callable[[TrainingWorker, int], Awaitable[T]]) -> list[T]:
         """Makes `call(worker, replica)` on every replica."""

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class _Replica:
-    """Stands for a `TrainingWorker`. The ranks that split a sequence get the same calls, and give the same answers."""
+    """Stands for a `TrainingWorker`. The ranks that share episodes get the same calls, and give the same answers."""
 
     def __init__(self, ranks: list[Worker]) -> None:
         self._ranks = ranks
@@ -53,8 +53,8 @@ class RayWorkers:
         self._learner_slots, self._engine_slots = learner_slots, engine_slots
         self._learners = [self._create(f"Learner {rank}", slot) for rank, slot in enumerate(learner_slots)]
         self._engines = [self._create(f"Engine {index}", slot) for index, slot in enumerate(engine_slots)]
-        split = setup.plan.sequence_parallel_size
-        self._replicas = [_Replica(self._learners[at : at + split]) for at in range(0, len(learner_slots), split)]
+        replicas = setup.plan.replicas(len(learner_slots))
+        self._replicas = [_Replica([self._learners[rank] for rank in ranks]) for ranks in replicas]
         self.num_replicas = len(self._replicas)
         self._colocated = [] if engine_slots or setup.config.rollout.servers else self._learners[::span]
         """The learners that have an engine too."""
@@ -72,7 +72,7 @@ class RayWorkers:
         self._version: int | None = None  # while the learners hold the very weights that were published
 
     async def start(self) -> None:
-        rendezvous = await self._rendezvous(len(self._learners)) if self._setup.plan.sharding else None
+        rendezvous = await self._rendezvous(len(self._learners)) if self._setup.plan.is_distributed else None
         devices = await self._each_learner("assigned_devices")
 
         async def start_learner(rank: int, learner: Worker) -> None:

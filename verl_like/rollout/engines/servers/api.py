@@ -38,6 +38,9 @@ class Leg:
     sampling: Sampling
     seed: int
     adapter: str | None
+    image_urls: Sequence[str] = ()
+    """With these, `token_ids` has one placeholder for each."""
+    image_options: Options | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Part:
     token_ids: list[int]
     logprobs: list[float]
     """NaN where the logits were not finite."""
+    prompt_length: int
+    """With its images."""
     num_cached: int = 0
     """Prompt tokens that the prefix cache had, if the server says."""
 

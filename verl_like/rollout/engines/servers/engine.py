@@ -15,6 +15,7 @@ from verl_like.errors import Diverged, RunError, WorkerFailure
 from verl_like.rollout.engines.base import Generation, Request
 from verl_like.rollout.engines.servers.api import Api, Leg
 from verl_like.rollout.engines.servers.plan import ServerPlan
+from verl_like.rollout.images import server_inputs
 
 ABORT_DEADLINE_S = 120
 
@@ -76,12 +77,20 @@ class ServerEngine:
 
     async def _extend(self, request: Request, generation: Generation) -> None:
         rest = dataclasses.replace(request.sampling, max_tokens=request.sampling.max_tokens - len(generation.token_ids))
-        leg = Leg(next(self._leg_ids), [*request.token_ids, *generation.token_ids], rest, request.seed, self._adapter)
+        context, processor = [*request.token_ids, *generation.token_ids], self._plan.files.images
+        token_ids, urls = server_inputs(context, request.images, processor)
+        options = processor and processor.server_options
+        leg = Leg(next(self._leg_ids), token_ids, rest, request.seed, self._adapter, urls, options)
         self._legs[leg.id], version = leg.adapter, self._version
         try:
             part = await self.api.generate(leg)
         finally:
             del self._legs[leg.id]
+        if part.token_ids and part.prompt_length != len(context):
+            raise RunError(
+                f"{self.api.name} made {part.prompt_length} tokens of a prompt that has {len(context)} for the "
+                "learner, so it processes images differently. Use rollout.name=torch."
+            )
         if not all(map(math.isfinite, part.logprobs)):
             raise Diverged("The model's logits are not finite: training has diverged. Lower actor.optim.lr.")
         generation.token_ids += part.token_ids

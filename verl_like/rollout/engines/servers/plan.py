@@ -39,7 +39,7 @@ class ServerPlan:
 
 
 def plan_server(config: Config, files: ModelFiles, memory: MemoryPlan, free_share: float | None = None) -> ServerPlan:
-    module, rollout = build_without_weights(files, config.model), config.rollout
+    module, rollout = build_without_weights(files, config.model, config.actor.freeze_vision_tower), config.rollout
     return ServerPlan(
         config,
         files,
@@ -63,7 +63,8 @@ def _adapter_config(module: Any, config: Config) -> dict[str, Any]:
     if unserved:
         raise ConfigError(
             f"{config.rollout.name} serves only plain LoRA on the decoder's linear layers, and this adapter has "
-            f"{unserved[0]}. Change model.target_modules or model.exclude_modules, or use rollout.name=torch."
+            f"{unserved[0]}. Change model.target_modules, set actor.freeze_vision_tower=true, or use "
+            "rollout.name=torch."
         )
     return {
         "peft_type": "LORA",

@@ -45,6 +45,8 @@ class SGLang(Api):
             # Its ranks would meet at a TCP store, which listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/ranks",
         }
+        if plan.files.images is not None:
+            options["mm_process_config"] = {"image": plan.files.images.server_options}
         if (adapter := plan.adapter_config) is not None:
             options |= {
                 "enable_lora": True,
@@ -73,7 +75,9 @@ class SGLang(Api):
         about = reply["meta_info"]
         entries = about.get("output_token_logprobs") or []
         logprobs = [math.nan if logprob is None else logprob for logprob, *_ in entries]
-        return Part([token_id for _, token_id, *_ in entries], logprobs, about.get("cached_tokens", 0))
+        return Part(
+            [token_id for _, token_id, *_ in entries], logprobs, about["prompt_tokens"], about.get("cached_tokens", 0)
+        )
 
     @staticmethod
     def generate_body(leg: Leg) -> dict[str, Any]:
@@ -87,7 +91,7 @@ class SGLang(Api):
             "ignore_eos": not leg.sampling.stop_token_ids,  # it would ignore those too
         }
         body = {"rid": leg.id, "input_ids": leg.token_ids, "sampling_params": sampling, "lora_path": leg.adapter}
-        return body | {"return_logprob": True}
+        return body | {"return_logprob": True, "image_data": leg.image_urls or None}
 
     async def abort(self, leg_ids: Sequence[str]) -> None:
         await self.call("/abort_request", {"abort_all": True})  # the server is ours alone

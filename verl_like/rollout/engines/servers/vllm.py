@@ -38,6 +38,8 @@ class Vllm(Api):
             "hf_overrides": plan.config_changes or None,
             "trust_remote_code": config.model.trust_remote_code or None,
         }
+        if plan.files.images is not None:
+            options["limit_mm_per_prompt"] = {"video": 0}  # or it keeps memory for the largest one
         if (adapter := plan.adapter_config) is not None:
             rank = next((rank for rank in _LORA_RANKS if rank >= adapter["r"]), adapter["r"])
             options |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2}
@@ -85,7 +87,7 @@ class Vllm(Api):
         entries = (choice["logprobs"] or {}).get("content") or []
         logprobs = [math.nan if entry["logprob"] <= _NOT_FINITE else entry["logprob"] for entry in entries]
         num_cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Part(choice["token_ids"] or [], logprobs, num_cached)
+        return Part(choice["token_ids"] or [], logprobs, usage.get("prompt_tokens", 0), num_cached)
 
     @staticmethod
     def generate_body(leg: Leg) -> dict[str, Any]:
@@ -101,7 +103,11 @@ class Vllm(Api):
             "logprobs": 0,
             "detokenize": False,
         }
-        return {"request_id": leg.id, "token_ids": leg.token_ids, "sampling_params": sampling, "model": leg.adapter}
+        body = {"request_id": leg.id, "token_ids": leg.token_ids, "sampling_params": sampling, "model": leg.adapter}
+        if not leg.image_urls:
+            return body
+        parts = [{"type": "image_url", "url": url} for url in leg.image_urls]
+        return body | {"content_parts": parts, "mm_processor_kwargs": leg.image_options}
 
     async def abort(self, leg_ids: Sequence[str]) -> None:
         if leg_ids:  # none would mean all, those of other runs too
