@@ -15,15 +15,24 @@ from verl_like.errors import RunError
 from verl_like.job import Job
 from verl_like.tracking.console import Console
 from verl_like.tracking.dumps import dump_groups
+from verl_like.tracking.trackers import Trackers
 
 LAST_SAVE_S = 60
 
 
 class Recorder:
     def __init__(
-        self, job: Job, workers: Workers, step: int, folder: RunFolder, console: Console, stop: StopRequest
+        self,
+        job: Job,
+        workers: Workers,
+        step: int,
+        folder: RunFolder,
+        console: Console,
+        trackers: Trackers,
+        stop: StopRequest,
     ) -> None:
-        self._job, self._workers, self._folder, self._console, self._stop = job, workers, folder, console, stop
+        self._job, self._workers, self._folder, self._stop = job, workers, folder, stop
+        self._console, self._trackers = console, trackers
         self._settings = job.config.trainer
         self._saver = Saver(workers, folder.checkpoints, self._settings, step)
         self._validation: asyncio.Task[None] | None = None  # only async training leaves one running
@@ -67,6 +76,11 @@ class Recorder:
             self._saver.expect_score(state.step)
             self._validation = asyncio.create_task(self._validate_and_log(state.step))
 
+    async def validate_only(self, step: int) -> None:
+        await self._workers.publish_weights(step)
+        self._log(step, await self._stop.unless_stopped(self._validate(step)) or {})
+        self._stop.raise_if_requested("during validation")
+
     async def save_now(self, state: TrainerState) -> None:
         await self._cancel_validation()
         await self._save_and_log(state, {}, is_urgent=True)
@@ -97,6 +111,7 @@ class Recorder:
             groups = await generate_validation(self._job.validation, self._workers, self._job.config)
         dump_groups(self._settings.validation_data_dir, step, groups)
         self._console.remember_samples(groups)
+        self._trackers.log_samples(step, groups)
         return validation_metrics(groups) | timed.metrics
 
     async def _validate_and_log(self, step: int) -> None:
@@ -110,6 +125,7 @@ class Recorder:
         if metrics:
             self._folder.record(step, metrics)
             self._console.log(step, metrics)
+            self._trackers.log(step, metrics)
 
 
 async def _finished(task: asyncio.Task[None]) -> None:

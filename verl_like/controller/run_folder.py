@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ from verl_like.errors import CheckpointError, ConfigError
 from verl_like.storage import AnyPath, Folder, as_path, flush, move, write_atomically
 
 logger = logging.getLogger(__name__)
+
+RUN_ID = "run_id.txt"
 
 
 class RunFolder:
@@ -79,6 +82,9 @@ class RunFolder:
                 self._set_aside(folder, root=self.checkpoints)
         if self.final.exists() and self._final_step() != step:
             self._set_aside(self.final)
+        for root, name in ((self.checkpoints, RUN_ID), (self.path, "tensorboard")) if step is None else ():
+            if (root / name).exists():
+                self._set_aside(root / name, root=root)
         for kind in ("rollout_data_dir", "validation_data_dir"):
             dumps = getattr(self._config.trainer, kind)
             for file in Path(dumps).expanduser().glob("*.jsonl") if dumps else ():
@@ -89,6 +95,24 @@ class RunFolder:
         if config_file.exists() and (self._aside or config_file.read_text(encoding="utf-8") != text):
             self._set_aside(config_file)
         write_atomically(config_file, text)
+
+    def prepare_validation(self, step: int) -> None:
+        """For a run that only validates, and leaves the results of any training here as they are."""
+        names = (f"validation_{number}.jsonl" for number in itertools.count(1))
+        while self._metrics_file.exists():
+            self._metrics_file = self.path / next(names)
+        if (dumps := self._config.trainer.validation_data_dir) and (file := as_path(dumps) / f"{step}.jsonl").exists():
+            self._set_aside(file, subfolder="validation_data_dir")
+
+    def run_id(self) -> str:
+        """Names the run in trackers, for as long as it is resumed. Without a tracker, there is none to remember."""
+        trainer, file, new = self._config.trainer, self.checkpoints / RUN_ID, secrets.token_hex(4)
+        if trainer.val_only or set(trainer.logger) <= {"console"}:
+            return new
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, new)
+        return file.read_text()
 
     def record(self, step: int, metrics: Metrics) -> None:
         """Adds to the step's line."""

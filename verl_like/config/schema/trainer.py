@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from verl_like.config.schema.base import OptionalCount, Section, as_list
 
+Logger = Literal["console", "wandb", "tensorboard", "trackio", "mlflow"]
+
 
 class TrainerConfig(Section):
     executor: Literal["auto", "local", "ray"] = "auto"
@@ -28,14 +30,16 @@ class TrainerConfig(Section):
     """The run's folder."""
     default_hdfs_dir: str | None = None
     """An fsspec URL, such as `s3://bucket/run`, that takes the checkpoints and a copy of `final/`."""
-    logger: Annotated[tuple[Literal["console"], ...], BeforeValidator(as_list)] = ("console",)
-    """Where metrics go besides `metrics.jsonl`."""
+    logger: Annotated[tuple[Logger, ...], BeforeValidator(as_list)] = ("console",)
+    """Where metrics go besides `metrics.jsonl`: `console`, `wandb`, `tensorboard`, `trackio`, `mlflow`."""
     val_before_train: bool = True
     """Validate at step 0."""
+    val_only: bool = False
+    """Validate the model, or the checkpoint that the run would resume from, and stop."""
     test_freq: OptionalCount = None
     """Validate every this many steps. The last step always validates."""
     log_val_generations: Annotated[int, Field(ge=0)] = 0
-    """At the end, show this many validation prompts with their first and last replies."""
+    """Show this many validation replies: in trackers each time, and on the console the first and the last."""
     save_freq: OptionalCount = None
     """Keep a checkpoint every this many steps."""
     max_actor_ckpt_to_keep: OptionalCount = None
