@@ -20,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.multirun:
             configs = [_in_subfolders(config, str(number)) for number, config in enumerate(configs)]
         if arguments.cfg:
-            print("---\n".join(map(to_yaml, configs)), end="")
+            pages = ("".join(f"# {note}\n" for note in config.origin.notes) + to_yaml(config) for config in configs)
+            print("---\n".join(pages), end="")
             return 0
         for config in configs:
             check_inputs_named(config)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from verl_like.config.schema.algorithm import RolloutCorrectionConfig
 from verl_like.errors import ConfigError
 
-_NAME = re.compile(r"(token|seq_sum|seq_mean|seq_max(?!_k1))_(k[123])")
+_NAME = re.compile(r"(token|seq_sum|seq_mean|seq_max)_(k[123])")
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ def _rule(name: str, bound: str) -> RejectionRule:
     if not (parts := _NAME.fullmatch(name)):
         raise ConfigError(
             f"algorithm.rollout_correction.rollout_rs has no rule {name!r}. Join token, seq_sum, seq_mean or seq_max "
-            "with _k1, _k2 or _k3; seq_max has no k1."
+            "with _k1, _k2 or _k3."
         )
     scope, estimator = parts.groups()
     try:
         values = [float(value) for value in bound.split("_")]
         if estimator == "k1":
             low, high = values if len(values) > 1 else (1 / values[0], values[0])
-            rule = RejectionRule(scope, estimator, math.log(low), math.log(high))
+            rule = RejectionRule(scope, estimator, -math.inf if scope == "seq_max" else math.log(low), math.log(high))
         else:
             (high,) = values
             rule = RejectionRule(scope, estimator, -math.inf, high)

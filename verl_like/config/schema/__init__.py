@@ -1,5 +1,6 @@
 """Every setting, with its type, default and meaning."""
 
+import dataclasses
 import functools
 from typing import Literal
 
@@ -12,12 +13,25 @@ from verl_like.config.schema.data import DataConfig
 from verl_like.config.schema.model import ModelConfig
 from verl_like.config.schema.reward import RewardConfig, RewardFunctionConfig
 from verl_like.config.schema.rollout import RolloutConfig
+from verl_like.config.schema.target import TargetConfig
 from verl_like.config.schema.trainer import TrainerConfig
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """How the settings were written. It is no part of what they are."""
+
+    keys: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    """Those that the user set."""
+    notes: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    """What became of verl's keys."""
+
+
 class Config(Section):
-    hardware: Literal["auto", "cpu", "nvidia", "rocm", "metax"] = "auto"
-    """The kind of device."""
+    _origin: Origin = Origin()
+
+    hardware: str = "auto"
+    """The hardware target: `cpu`, `nvidia`, `nvidia_flagos`, `rocm`, `metax` or your own. It fills in `target`."""
     dry_run: bool = False
     """Check data, reward and model config, print the plan, and stop."""
     data: DataConfig = DataConfig()
@@ -29,6 +43,11 @@ class Config(Section):
     reward_model: RewardConfig = RewardConfig()
     async_training: AsyncConfig = AsyncConfig()
     trainer: TrainerConfig = TrainerConfig()
+    target: TargetConfig = TargetConfig()
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
     @property
     def fetch_size(self) -> int:

@@ -26,6 +26,8 @@ class FilterGroupsConfig(Section):
     """DAPO's dynamic sampling: replace groups whose responses all have the same `metric`."""
     metric: str | None = None
     """A field of the reward (`acc`, `score`), `seq_reward` or `seq_final_reward`. Unset: `score`."""
+    mean_between: tuple[float, float] | None = None
+    """EasyR1's rule instead: keep a group if its mean `metric` is strictly between these, such as `[0.01,0.99]`."""
     max_num_gen_batches: OptionalCount = None
     """Stop if a step is still short of groups after this many times `data.gen_batch_size` prompts."""
 

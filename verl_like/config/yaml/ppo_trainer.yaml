@@ -1,1 +1,1 @@
-# The defaults are in schema.py. This file gives other configs a name to inherit from.
+# The defaults are in the schema. This file gives other configs a name to inherit from.

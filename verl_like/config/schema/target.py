@@ -1,0 +1,30 @@
+"""`target.*`: what a file in `yaml/hardware/` says of a kind of device."""
+
+from typing import Literal
+
+from pydantic import PositiveFloat
+
+from verl_like.config.schema.base import Section, Strings
+
+
+class TargetConfig(Section):
+    device: Literal["cpu", "cuda"] | None = None
+    """PyTorch's device API."""
+    collectives: Literal["gloo", "nccl", "flagcx"] | None = None
+    """The collective back end for that device."""
+    ray_resource: Literal["CPU", "GPU"] | None = None
+    """The Ray resource of which a worker takes one."""
+    visible_devices: Strings = ()
+    """The variables that list the devices that a process may use. The first that is set counts."""
+    torch_build: str | None = None
+    """A machine has this hardware only if this attribute of `torch.version` is set..."""
+    program: str | None = None
+    """...and only if this program is installed."""
+    env: dict[str, str | None] = {}
+    """Variables for the workers and their engines, where your own environment has not set them."""
+    forwarded_env: Strings = ()
+    """Patterns of the variables that go from your shell to a cluster's workers, besides those above."""
+    unwanted_env: Strings = ()
+    """Variables that vendors' images set and that break training. The doctor reports them."""
+    memory_gib: PositiveFloat | None = None
+    """Plan for devices of this size. With it, a dry run needs no such device."""

@@ -1,0 +1,1 @@
+defaults: [dapo_trainer, ppo_megatron_trainer, _self_]

@@ -1,0 +1,1 @@
+async_training: {enable: true}

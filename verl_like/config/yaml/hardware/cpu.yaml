@@ -1,0 +1,6 @@
+# @package _global_
+hardware: cpu
+target:
+  device: cpu
+  collectives: gloo
+  ray_resource: CPU

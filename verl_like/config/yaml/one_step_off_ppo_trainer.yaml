@@ -1,0 +1,1 @@
+defaults: [{async_training: one_step}, _self_]

@@ -1,0 +1,1 @@
+actor: {strategy: megatron}
