@@ -1,7 +1,7 @@
 """Fast, exact reinforcement learning post-training for language models."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +16,8 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 def train(
     *overrides: str | Mapping[str, Any],
     reward: Callable[..., Any] | None = None,
+    tools: Sequence[Callable[..., Any]] = (),
+    environment: Callable[..., Any] | None = None,
     config_name: str = "ppo_trainer",
     **sections: Any,
 ) -> "Result":
@@ -24,6 +26,8 @@ def train(
     Settings come as `key=value` strings, as dictionaries with dotted or nested keys, or as a keyword a section:
 
         train("rollout.n=4", {"actor.optim.lr": 1e-5}, model={"path": "my/model"}, data={...}, reward=my_function)
+
+    `reward`, `tools` and `environment` take the place of those that the settings name.
     """
     # Imported late, because reward processes import this package too.
     from verl_like.config.checks import check_inputs_named
@@ -31,6 +35,7 @@ def train(
 
     config = load_config([*overrides, sections], config_name=config_name)
     check_inputs_named(config)
+    from verl_like.rollout.user_code import UserCode
     from verl_like.run import run
 
-    return run(config, reward)
+    return run(config, UserCode(reward, tuple(tools), environment))

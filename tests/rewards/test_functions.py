@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 
 from tests.rewards.pools import make_pool, make_prompt, score, scores
-from verl_like.config.schema.reward import RewardFunctionConfig
 from verl_like.errors import RewardError
-from verl_like.rewards.function import reward_identity
 
 EXTRA_INFO = {"level": 3, "num_turns": 2, "rollout_reward_scores": {}}
 
@@ -26,6 +24,8 @@ def test_kwargs_gets_verls_four_arguments_and_the_reward_kwargs():
 def test_further_arguments_are_asked_for_by_name():
     with make_pool(lambda prompt, finish_reason, num_tokens: {"score": num_tokens, finish_reason: prompt}) as pool:
         assert score(pool, "four")[0].details == {"score": 7, "stop": "What is 2 + 2?"}
+    with make_pool(lambda turns: {"score": 1, "turns": turns}) as pool:
+        assert score(pool, "four")[0].details["turns"] == [{"role": "assistant", "content": "four"}]
 
 
 def test_a_batch_function_gets_a_group_as_lists():
@@ -147,7 +147,7 @@ def test_reward_kwargs_without_a_function_are_refused():
 
 def test_identity_is_a_name_that_survives_a_move():
     def identity(function=None, **settings):
-        return reward_identity(RewardFunctionConfig(**settings), function)
+        return make_pool(function, **settings).identity
 
     assert identity() == "built-in"
     assert identity(path="/a/reward.py") == identity(path="b/reward.py") == "reward.py:compute_score"

@@ -43,8 +43,8 @@ def of_rewards(groups: list[Group], returns: list[GroupReturns], advantages: Adv
         if isinstance(value, int | float):
             fields[name].append(value)
     return {
-        **_spread("critic/score", [outcome.shaped_score or 0.0 for outcome in outcomes]),
-        **_spread("critic/rewards", [episode.reward for episode in episodes]),
+        **spread("critic/score", [outcome.shaped_score or 0.0 for outcome in outcomes]),
+        **spread("critic/rewards", [episode.reward for episode in episodes]),
         "critic/advantages/mean": float(means @ lengths / max(lengths.sum(), 1)),
         "critic/advantages/max": float(highest.max()),
         "critic/advantages/min": float(lowest.min()),
@@ -54,12 +54,17 @@ def of_rewards(groups: list[Group], returns: list[GroupReturns], advantages: Adv
 
 
 def of_lengths(groups: list[Group], data: DataConfig) -> Metrics:
-    responses = [outcome.num_tokens for group in groups for outcome in group.scored]
+    outcomes = [outcome for group in groups for outcome in group.scored]
+    responses = [outcome.num_tokens + outcome.num_environment_tokens for outcome in outcomes]
+    is_cut = [
+        n >= data.max_response_length or o.finish_reason == "length" for n, o in zip(responses, outcomes, strict=True)
+    ]
     prompts = [len(group.prompt.token_ids) for group in groups for _ in group.scored]
     return {
-        **_spread("response_length", responses),
-        "response_length/clip_ratio": responses.count(data.max_response_length) / len(responses),
-        **_spread("prompt_length", prompts),
+        **spread("response_length", responses),
+        "response_length/clip_ratio": sum(is_cut) / len(responses),
+        **spread("num_turns", [outcome.num_turns for outcome in outcomes]),
+        **spread("prompt_length", prompts),
         "prompt_length/clip_ratio": prompts.count(data.max_prompt_length) / len(prompts),
         "perf/total_num_tokens": sum(responses) + sum(prompts),
     }
@@ -141,5 +146,5 @@ def of_speed(metrics: Metrics, num_devices: int) -> Metrics:
     return {"perf/time_per_step": seconds, "perf/throughput": metrics["perf/total_num_tokens"] / seconds / num_devices}
 
 
-def _spread(name: str, values: Sequence[float]) -> Metrics:
+def spread(name: str, values: Sequence[float]) -> Metrics:
     return {f"{name}/mean": float(np.mean(values)), f"{name}/max": max(values), f"{name}/min": min(values)}

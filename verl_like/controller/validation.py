@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from verl_like.config.schema import Config
-from verl_like.controller.metrics import Metrics
+from verl_like.controller.metrics import Metrics, spread
 from verl_like.controller.tasks import cancel_all, wait_for_any
 from verl_like.controller.workers import Workers
 from verl_like.data.prompts import PromptSet
@@ -40,7 +40,9 @@ def validation_metrics(groups: list[Group]) -> Metrics:
     by_source = defaultdict(list)
     for group in groups:
         by_source[group.prompt.data_source].append(group.outcomes)
-    return {name: value for source, rows in by_source.items() for name, value in _of_source(source, rows).items()}
+    metrics = {name: value for source, rows in by_source.items() for name, value in _of_source(source, rows).items()}
+    turns = [outcome.num_turns for group in groups for outcome in group.outcomes]
+    return metrics | (spread("val-aux/num_turns", turns) if max(turns, default=2) > 2 else {})
 
 
 def core_score(metrics: Mapping[str, float]) -> float | None:
@@ -73,7 +75,7 @@ def _of_source(source: str, rows: list[tuple[Outcome, ...]]) -> Metrics:
 def _numeric_fields(outcome: Outcome) -> dict[str, float]:
     fields = outcome.reward.details | {"reward": outcome.shaped_score}
     numeric = {name: value for name, value in fields.items() if isinstance(value, int | float) and name != "pred"}
-    return numeric | {"response_length": outcome.num_tokens}
+    return numeric | {"response_length": outcome.num_tokens + outcome.num_environment_tokens}
 
 
 def _majority(row: tuple[Outcome, ...]) -> int:

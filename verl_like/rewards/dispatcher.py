@@ -18,14 +18,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_like.errors import RewardError
-from verl_like.rewards.function import FunctionSpec
 from verl_like.rewards.process import RewardProcess
 from verl_like.rewards.verdicts import Verdict, describe_timeout
+from verl_like.rewards.worker import Spec
 
 MIN_STARTUP_TIMEOUT_S = 120.0
 _OVERLAPPING_CALLS = 32
 _CANCEL_GRACE_S = 1.0
 """A worker cancels a late async call by itself, which spares the other calls in it. This is its time to do so."""
+
+
+class SharedFailure(Exception):
+    """The call was among several in a process that hung or died."""
 
 
 @dataclass
@@ -64,9 +68,11 @@ class _Worker:
 
 
 class Dispatcher:
-    def __init__(self, spec: FunctionSpec, num_workers: int, timeout_s: float) -> None:
-        self.loaded: Future[None] = Future()
-        """Done when a worker has loaded the function, or has failed to."""
+    def __init__(self, spec: Spec, num_workers: int, timeout_s: float, has_state: bool = False) -> None:
+        """Calls that depend on a process's state cannot simply run again, and raise SharedFailure instead."""
+        self.loaded: Future[Any] = Future()
+        """The function's description, once a worker has loaded it."""
+        self._title, self._has_state = spec.title, has_state
         self._setup = pickle.dumps((spec, timeout_s))
         self._timeout_s = timeout_s
         self._startup_timeout_s = max(MIN_STARTUP_TIMEOUT_S, timeout_s)
@@ -81,10 +87,10 @@ class Dispatcher:
         self._thread = threading.Thread(target=self._run, name="reward-dispatcher", daemon=True)
         self._thread.start()
 
-    def submit(self, responses: list[dict[str, Any]]) -> Future[list[Verdict]]:
+    def submit(self, responses: list[dict[str, Any]], is_suspect: bool = False) -> Future[list[Verdict]]:
         """One call of the function. Cancelling the future drops a call that has not started."""
         call_id = next(self._call_ids)
-        call = _Call(call_id, pickle.dumps((call_id, responses)), len(responses))
+        call = _Call(call_id, pickle.dumps((call_id, responses)), len(responses), is_suspect=is_suspect)
         with self._lock:
             if self._failure is not None:
                 raise self._failure
@@ -164,7 +170,7 @@ class Dispatcher:
             if "is_async" in message:
                 worker.is_async = message["is_async"]
                 if not self.loaded.done():
-                    self.loaded.set_result(None)
+                    self.loaded.set_result(message["description"])
             else:
                 worker.calls.pop(message["id"]).future.set_result(message["verdicts"])
         if worker.process.has_hung_up or (worker.deadline is not None and worker.deadline < now):
@@ -176,15 +182,17 @@ class Dispatcher:
         ending = worker.process.kill()
         if worker.is_async is None:
             raise RewardError(
-                f"A reward process died while loading the function ({ending}). Check that its file can be imported."
+                f"{self._title} died while loading ({ending}). Check that its file can be imported."
                 if died
-                else f"The reward function did not load within {self._startup_timeout_s:g} s. "
+                else f"{self._title} did not load within {self._startup_timeout_s:g} s. "
                 "Do less work when its file is imported, or raise reward_model.timeout_s above that."
             )
         cause = f"its process died ({ending})" if died else describe_timeout(self._timeout_s)
         for call in reversed(worker.calls.values()):
             if len(worker.calls) == 1:
                 call.future.set_result([cause] * call.num_responses)
+            elif self._has_state:
+                call.future.set_exception(SharedFailure())
             else:
                 call.is_suspect = True
                 self._queue.appendleft(call)

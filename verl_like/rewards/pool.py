@@ -6,17 +6,16 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-import cloudpickle
 
 from verl_like.config.schema.reward import RewardConfig, RewardFunctionConfig
 from verl_like.errors import RewardError
 from verl_like.records import FinishReason, Prompt, Reward
 from verl_like.rewards import builtin
 from verl_like.rewards.dispatcher import Dispatcher
-from verl_like.rewards.function import PACKAGE_PREFIX, FunctionSpec, reward_identity
+from verl_like.rewards.function import FunctionSpec
+from verl_like.rewards.loading import PACKAGE_PREFIX, Code
 from verl_like.rewards.verdicts import Verdict
 
 _MAX_RECENT_REWARDS = 256
@@ -32,6 +31,10 @@ class Answer:
     text: str
     finish_reason: FinishReason
     num_tokens: int
+    turns: list[dict[str, str]] | None = None
+    """The messages after the prompt. None stands for `text` as the only one."""
+    num_turns: int = 2
+    environment_scores: dict[str, Any] = field(default_factory=dict)
 
 
 class RewardPool:
@@ -45,22 +48,24 @@ class RewardPool:
         pools_here: int = 1,
     ) -> None:
         self._config = config
-        self._num_workers = config.num_workers or _default_num_workers(pools_here)
-        self._name = reward_identity(function_config, function)
-        self._is_builtin = function is None and function_config.path is None
+        self.num_workers = config.num_workers or _default_num_workers(pools_here)
+        self.is_builtin = function is None and function_config.path is None
         self._recent_errors: deque[str | None] = deque(maxlen=_MAX_RECENT_REWARDS)
         kwargs, is_batch = function_config.reward_kwargs, config.reward_manager == "batch"
+        setting = "custom_reward_function.path"
         if function is not None:
-            self._spec = FunctionSpec(_pickled(function), self._name, kwargs, is_batch)
+            code = Code.of(function, setting)
         elif function_config.path is not None:
-            self._spec = FunctionSpec(function_config.path, function_config.name, kwargs, is_batch)
+            code = Code(function_config.path, function_config.name, setting)
         elif kwargs:
             raise RewardError("custom_reward_function.reward_kwargs needs a function. Set custom_reward_function.path.")
         else:
-            self._spec = FunctionSpec(PACKAGE_PREFIX + builtin.__name__, "compute_score", {}, is_batch=False)
+            code, is_batch = Code(PACKAGE_PREFIX + builtin.__name__, "compute_score", setting), False
+        self._spec = FunctionSpec(code, kwargs, is_batch)
+        self.identity = "built-in" if self.is_builtin else code.identity
 
     def __enter__(self) -> "RewardPool":
-        self._dispatcher = Dispatcher(self._spec, self._num_workers, self._config.timeout_s)
+        self._dispatcher = Dispatcher(self._spec, self.num_workers, self._config.timeout_s)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -69,7 +74,7 @@ class RewardPool:
     def check(self, prompts: Iterable[Prompt]) -> None:
         """Raises RewardError if the function cannot be loaded, or cannot grade these prompts. Blocks."""
         self._dispatcher.loaded.result()
-        if not self._is_builtin:
+        if not self.is_builtin:
             self._try_function(list(itertools.islice(prompts, 100)))
             return
         for prompt in prompts:
@@ -84,20 +89,34 @@ class RewardPool:
         rewards = []
         try:
             for call in calls:
-                rewards += [self._record(verdict, prompt) for verdict in await asyncio.wrap_future(call)]
+                rewards += [self.record(verdict, prompt, self.identity) for verdict in await asyncio.wrap_future(call)]
         finally:
             for call in calls:
                 call.cancel()
         return rewards
 
     def _submit(self, prompt: Prompt, answers: Sequence[Answer]) -> list[Future[list[Verdict]]]:
-        responses = [_arguments(prompt, self._data_source(prompt), answer) for answer in answers]
+        responses = [self._arguments(prompt, answer) for answer in answers]
         if self._spec.is_batch and responses:
             return [self._dispatcher.submit(responses)]
         return [self._dispatcher.submit([response]) for response in responses]
 
+    def _arguments(self, prompt: Prompt, answer: Answer) -> dict[str, Any]:
+        turns = answer.turns or [{"role": "assistant", "content": answer.text}]
+        own_text = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+        of_episode = {"num_turns": answer.num_turns, "rollout_reward_scores": answer.environment_scores}
+        return row_arguments(prompt) | {
+            "data_source": self._data_source(prompt),
+            # An answer that a tool gave is not the model's.
+            "solution_str": own_text if self.is_builtin else answer.text,
+            "extra_info": prompt.extra_info | of_episode,
+            "finish_reason": answer.finish_reason,
+            "num_tokens": answer.num_tokens,
+            "turns": turns,
+        }
+
     def _data_source(self, prompt: Prompt) -> str:
-        return "" if self._is_builtin and not prompt.names_source else prompt.data_source
+        return "" if self.is_builtin and not prompt.names_source else prompt.data_source
 
     def _try_function(self, prompts: Sequence[Prompt]) -> None:
         """Made-up replies may be ones that the function rightly rejects, so one success is enough."""
@@ -112,12 +131,13 @@ class RewardPool:
             if any(isinstance(verdict, dict) for verdict in verdicts):
                 return
         raise RewardError(
-            f"The reward function {self._name} failed all {len(_TRIAL_REPLIES)} trial calls. The last, on "
+            f"The reward function {self.identity} failed all {len(_TRIAL_REPLIES)} trial calls. The last, on "
             f"{prompt.origin} with the reply {text!r:.60}: {verdicts[0]}. "
             "Make it return a number, or a dict with 'score', for any reply."
         )
 
-    def _record(self, verdict: Verdict, prompt: Prompt) -> Reward:
+    def record(self, verdict: Verdict, prompt: Prompt, source: str) -> Reward:
+        """Counts a verdict of the function, or of an environment, toward the error rate."""
         if isinstance(verdict, dict):
             self._recent_errors.append(None)
             return Reward(verdict["score"], verdict)
@@ -126,34 +146,21 @@ class RewardPool:
         num_recent = len(self._recent_errors)
         if causes.total() > self._config.max_error_rate * max(num_recent, _MIN_RECENT_REWARDS):
             raise RewardError(
-                f"{causes.total()} of the last {num_recent} rewards failed ({self._name}), the latest on "
+                f"{causes.total()} of the last {num_recent} rewards failed ({source}), the latest on "
                 f"{prompt.origin}. The commonest cause: {causes.most_common(1)[0][0]}. "
                 f"Fix that, or raise reward_model.max_error_rate from {self._config.max_error_rate:g}."
             )
         return Reward(self._config.error_score, {"score": self._config.error_score}, error=verdict)
 
 
-def _arguments(prompt: Prompt, data_source: str, answer: Answer) -> dict[str, Any]:
+def row_arguments(prompt: Prompt) -> dict[str, Any]:
+    """What rewards and environments alike can ask for."""
     return {
-        "data_source": data_source,
-        "solution_str": answer.text,
+        "data_source": prompt.data_source,
         "ground_truth": prompt.truth,
-        # verl counts the prompt and the reply as a turn each.
-        "extra_info": {**prompt.extra_info, "num_turns": 2, "rollout_reward_scores": {}},
+        "extra_info": prompt.extra_info,
         "prompt": prompt.text,
-        "finish_reason": answer.finish_reason,
-        "num_tokens": answer.num_tokens,
     }
-
-
-def _pickled(function: Callable[..., Any]) -> bytes:
-    try:
-        return cloudpickle.dumps(function)
-    except Exception as error:  # Pickling runs the code of whatever the function refers to.
-        raise RewardError(
-            f"The reward function cannot be sent to a reward process: {error}. Create locks, files and clients "
-            "inside it, or put it in a file and set custom_reward_function.path."
-        ) from error
 
 
 def _default_num_workers(pools_here: int) -> int:

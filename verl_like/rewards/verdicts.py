@@ -15,17 +15,17 @@ Verdict = dict[str, Any] | str
 """One response's details, with a finite `score`, or else the cause of its error."""
 
 _MAX_CAUSE_CHARS = 400
-_OWN_FOLDER = str(Path(__file__).parent)
+_OWN_FOLDER = f"{Path(__file__).parents[1]}/"
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def read_result(result: Any, num_responses: int, is_batch: bool) -> list[Verdict]:
     result = _as_python(result)
     if not is_batch:
-        return [_read_one(result)]
+        return [read_reward(result)]
     if not isinstance(result, list | tuple) or len(result) != num_responses:
         return [f"returned {result!r:.60} and not a list of {num_responses} rewards"] * num_responses
-    return [_read_one(_as_python(item)) for item in result]
+    return [read_reward(_as_python(item)) for item in result]
 
 
 def describe_exception(error: BaseException) -> str:
@@ -48,7 +48,7 @@ def describe_timeout(timeout_s: float) -> str:
     return f"timed out after {timeout_s:g} s (reward_model.timeout_s)"
 
 
-def _read_one(result: Any) -> Verdict:
+def read_reward(result: Any) -> Verdict:
     is_dict = isinstance(result, Mapping)
     if is_dict and "score" not in result:
         return f"returned a dict with no 'score' (its keys are {list(result)!r:.80})"

@@ -1,8 +1,9 @@
 """What runs inside a reward process.
 
 It reads pickles from its standard input: first the function's spec and the timeout, then `(call id, responses)`.
-It writes JSON lines to a pipe of their own, which no `print` can reach: first `{"is_async"}` or `{"fatal"}`, then
-`{"id", "verdicts"}`. asyncio is imported only for functions that need it, as it would add half to a process's memory.
+It writes JSON lines to a pipe of their own, which no `print` can reach: first `{"is_async", "description"}` or
+`{"fatal"}`, then `{"id", "verdicts"}`. asyncio is imported only for functions that need it, as it would add half to a
+process's memory.
 """
 
 import functools
@@ -10,15 +11,32 @@ import inspect
 import json
 import os
 import pickle
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from verl_like.errors import RewardError
-from verl_like.rewards.function import RewardFunction
-from verl_like.rewards.verdicts import Verdict, describe_exception, describe_timeout, read_result
+from verl_like.rewards.verdicts import Verdict, describe_exception, describe_timeout
 
 _TICKS_PER_TIMEOUT = 20
 
 Responses = list[dict[str, Any]]
+
+
+class Function(Protocol):
+    """What a process serves: a reward function, or the turns of an environment."""
+
+    is_async: bool
+    description: Any
+    """JSON, for the parent."""
+
+    def __call__(self, responses: Responses) -> Any: ...
+
+    def read(self, result: Any, num_responses: int) -> list[Verdict]: ...
+
+
+class Spec(Protocol):
+    title: ClassVar[str]
+
+    def load(self) -> Function: ...
 
 
 class _Channel:
@@ -44,16 +62,16 @@ class _Channel:
 
 def main(results_fd: int) -> None:
     channel = _Channel(results_fd)
+    spec, timeout_s = channel.receive()
     try:
-        spec, timeout_s = channel.receive()
-        function = RewardFunction(spec)
+        function = spec.load()
     except RewardError as error:
         channel.send(fatal=str(error))
     except BaseException as error:
         cause = describe_exception(error)
-        channel.send(fatal=f"The reward function could not be loaded: {cause}. Fix its code or install what it needs.")
+        channel.send(fatal=f"{spec.title} could not be loaded: {cause}. Fix its code or install what it needs.")
     else:
-        channel.send(is_async=function.is_async)
+        channel.send(is_async=function.is_async, description=function.description)
         if function.is_async:
             _event_loop().run_until_complete(_serve_overlapping(function, channel, timeout_s))
         else:
@@ -68,27 +86,27 @@ def _event_loop() -> Any:
     return asyncio.new_event_loop()
 
 
-def _serve_in_turn(function: RewardFunction, channel: _Channel) -> None:
+def _serve_in_turn(function: Function, channel: _Channel) -> None:
     while True:
         call_id, responses = channel.receive()
         try:
             result = function(responses)
             if inspect.isawaitable(result):  # A lambda around an async function.
                 result = _event_loop().run_until_complete(result)
-            verdicts = read_result(result, len(responses), function.is_batch)
+            verdicts = function.read(result, len(responses))
         except BaseException as error:
             verdicts = [describe_exception(error)] * len(responses)
         channel.send(id=call_id, verdicts=verdicts)
 
 
-async def _serve_overlapping(function: RewardFunction, channel: _Channel, timeout_s: float) -> None:
+async def _serve_overlapping(function: Function, channel: _Channel, timeout_s: float) -> None:
     import asyncio
 
     async def call(responses: Responses) -> list[Verdict]:
         try:
             result = function(responses)
             result = await result if inspect.isawaitable(result) else result
-            return read_result(result, len(responses), function.is_batch)
+            return function.read(result, len(responses))
         except BaseException as error:
             return [describe_exception(error)] * len(responses)
 

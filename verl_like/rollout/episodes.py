@@ -7,13 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from verl_like.algorithms.dapo import length_penalty
 from verl_like.config.schema import Config
-from verl_like.records import Episode, Group, Outcome, Payload, Prompt, Reward, TokenSequence
-from verl_like.rewards.pool import Answer, RewardPool
-from verl_like.rollout.engines.base import Engine, Generation, Request, Sampling
+from verl_like.models.files import ModelFiles
+from verl_like.records import Episode, Group, Outcome, Payload, Prompt, Reward
+from verl_like.rewards.pool import Answer
+from verl_like.rollout.engines.base import Engine, Sampling
+from verl_like.rollout.images import ImageDecoder
+from verl_like.rollout.turns.chat import Chat
+from verl_like.rollout.turns.player import Played, Player
+from verl_like.rollout.turns.transcript import as_episodes
+from verl_like.rollout.user_code import UserPools
 
 
 @dataclass(frozen=True)
@@ -38,21 +43,22 @@ class RolloutWorker:
     def __init__(
         self,
         engine: Engine,
-        rewards: RewardPool,
-        tokenizer: PreTrainedTokenizerBase,
-        stop_token_ids: frozenset[int],
+        pools: UserPools,
+        files: ModelFiles,
         config: Config,
         hold: Callable[[tuple[Episode, ...]], Payload] = HeldEpisodes,
     ) -> None:
-        self._engine = engine
-        self._rewards = rewards
-        self._tokenizer = tokenizer
+        self._player = Player(engine, pools.environments, Chat(files, config), config.rollout.multi_turn)
+        self._pools = pools
+        self._tokenizer = files.tokenizer
         self._config = config
         self._hold = hold
         rollout, validation = config.rollout, config.rollout.val_kwargs
-        base = Sampling(
-            config.data.max_response_length, stop_token_ids=frozenset() if rollout.ignore_eos else stop_token_ids
+        self._images = ImageDecoder(
+            files.images, for_servers=rollout.name in ("vllm", "sglang") or bool(rollout.servers)
         )
+        stops = files.media_token_ids | (frozenset() if rollout.ignore_eos else files.stop_token_ids)
+        base = Sampling(config.data.max_response_length, stop_token_ids=stops)
         training = dataclasses.replace(base, temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
         self._training = [training] * rollout.n
         if config.algorithm.adv_estimator == "remax":
@@ -63,38 +69,42 @@ class RolloutWorker:
         ] * validation.n
 
     async def run_group(self, task: GroupTask) -> Group:
+        prompt = await self._images.decoded(task.prompt)
         samplings = self._validation if task.is_validation else self._training
         entropy = np.random.SeedSequence([self._config.trainer.seed, task.is_validation, task.id])
-        seeds = (entropy.generate_state(len(samplings), np.uint64) >> 1).tolist()
-        requests = [Request(task.prompt.token_ids, *pair) for pair in zip(samplings, seeds, strict=True)]
-        generations = await asyncio.gather(*map(self._engine.generate, requests))
+        *seeds, group_seed = (entropy.generate_state(len(samplings) + 1, np.uint64) >> 1).tolist()
+        # Episodes are compared within their group, so they all get the same game.
+        episodes = await asyncio.gather(
+            *(self._player.play(prompt, *pair, group_seed >> 32) for pair in zip(samplings, seeds, strict=True))
+        )
 
-        texts = self._tokenizer.batch_decode([g.token_ids for g in generations], skip_special_tokens=True)
-        answers = [Answer(text, g.finish_reason, len(g.token_ids)) for text, g in zip(texts, generations, strict=True)]
+        answers = list(map(self._answer, episodes))
         started = time.perf_counter()
-        rewards = await self._rewards.score(task.prompt, answers)
-        outcomes = [
-            self._outcome(generation, reward, text if task.wants_text else None)
-            for generation, reward, text in zip(generations, rewards, texts, strict=True)
-        ]
+        rewards = await self._pools.score(prompt, answers, [episode.verdict for episode in episodes])
+        outcomes = [self._outcome(*parts, task.wants_text) for parts in zip(episodes, answers, rewards, strict=True)]
         has_greedy = not task.is_validation and len(outcomes) > self._config.rollout.n
         greedy = outcomes.pop() if has_greedy else None
-        trained = [] if task.is_validation else generations[: len(outcomes)]
-        payload = self._hold(tuple(_episode(task.prompt, generation) for generation in trained))
-        return Group(task.id, task.prompt, tuple(outcomes), payload, greedy, time.perf_counter() - started)
+        trained = [] if task.is_validation else episodes[: len(outcomes)]
+        payload = self._hold(as_episodes(prompt, [episode.transcript for episode in trained]))
+        without_pixels = dataclasses.replace(task.prompt, images=())
+        return Group(task.id, without_pixels, tuple(outcomes), payload, greedy, time.perf_counter() - started)
 
-    def _outcome(self, generation: Generation, reward: Reward, text: str | None) -> Outcome:
-        length, config, versions = len(generation.token_ids), self._config, generation.versions
-        penalty = length_penalty(length, config.data.max_response_length, config.reward_model.overlong_buffer)
-        return Outcome(reward, penalty, generation.finish_reason, length, versions[0], versions[-1], text)
+    def _answer(self, episode: Played) -> Answer:
+        transcript, scores = episode.transcript, episode.verdict if isinstance(episode.verdict, dict) else {}
+        text = str(self._tokenizer.decode(transcript.response, skip_special_tokens=True))
+        num_turns = 2 * len(transcript.generations)
+        return Answer(text, episode.finish_reason, transcript.num_sampled, episode.turns, num_turns, scores)
 
-
-def _episode(prompt: Prompt, generation: Generation) -> Episode:
-    sequence = TokenSequence(
-        prefix=prompt.token_ids,
-        token_ids=np.array(generation.token_ids, np.int64),
-        sampled=np.ones(len(generation.token_ids), np.bool_),
-        rollout_logprobs=np.array(generation.logprobs, np.float32),
-        versions=np.array(generation.versions, np.int32),
-    )
-    return Episode((sequence,))
+    def _outcome(self, episode: Played, answer: Answer, reward: Reward, wants_text: bool) -> Outcome:
+        config, generations = self._config, episode.transcript.generations
+        return Outcome(
+            reward,
+            length_penalty(answer.num_tokens, config.data.max_response_length, config.reward_model.overlong_buffer),
+            answer.finish_reason,
+            answer.num_tokens,
+            oldest_version=generations[0].versions[0],
+            newest_version=generations[-1].versions[-1],
+            text=answer.text if wants_text else None,
+            num_turns=answer.num_turns,
+            num_environment_tokens=len(episode.transcript.response) - answer.num_tokens,
+        )

@@ -24,6 +24,7 @@ def dump_groups(folder: str | None, step: int, groups: list[Group]) -> None:
                     "data_source": group.prompt.data_source,
                     "finish_reason": outcome.finish_reason,
                     "num_tokens": outcome.num_tokens,
+                    "num_turns": outcome.num_turns,
                     "versions": [outcome.oldest_version, outcome.newest_version],
                     "length_penalty": outcome.length_penalty,
                     "reward_error": outcome.reward.error,
