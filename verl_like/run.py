@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,8 +22,7 @@ from verl_like.controller.signals import StopRequest
 from verl_like.controller.supervisor import Supervisor
 from verl_like.errors import RunError
 from verl_like.job import describe, prepare_job
-from verl_like.rewards.function import reward_identity
-from verl_like.rewards.pool import RewardPool
+from verl_like.rollout.user_code import UserCode, UserPools
 from verl_like.tracking.console import Console
 
 logger = logging.getLogger(__name__)
@@ -37,19 +36,21 @@ class Result:
     """The last line of `metrics.jsonl`."""
 
 
-def run(config: Config, reward: Callable[..., Any] | None = None) -> Result:
+def run(config: Config, code: UserCode | None = None) -> Result:
     config = with_lasting_outputs(config)
     folder = RunFolder(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_messages())
         if not config.dry_run:
             stack.enter_context(folder.locked())
-        rewards = stack.enter_context(RewardPool(config.custom_reward_function, config.reward_model, reward))
-        executor = stack.enter_context(open_executor(config, rewards, reward))
+        pools = stack.enter_context(UserPools(config, code))
+        config = pools.offer_tools(config)
+        executor = stack.enter_context(open_executor(config, pools, code))
         job = prepare_job(config, executor.layout)
-        rewards.check(prompt for prompts in job.prompt_sets for prompt in prompts.one_for_each_truth())
+        pools.check_template(job.train[0], job.files, config)
+        pools.check(prompt for prompts in job.prompt_sets for prompt in prompts.one_for_each_truth())
         logger.info("%s", describe(job))
-        identity = run_identity(job, reward_identity(config.custom_reward_function, reward))
+        identity = run_identity(job, pools.identity)
         state, checkpoint = find_start(job, folder.checkpoints, identity)
         check_disk(job, folder.path, state, checkpoint is not None)
         if config.dry_run:

@@ -3,9 +3,8 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from verl_like.cluster.hardware import count_accelerators, find_device
 from verl_like.cluster.local import LocalExecutor
@@ -15,19 +14,19 @@ from verl_like.config.planner import Layout
 from verl_like.config.schema import Config
 from verl_like.controller.workers import Executor
 from verl_like.errors import ConfigError
-from verl_like.rewards.pool import RewardPool
+from verl_like.rollout.user_code import UserCode, UserPools
 
 JOB_OUTPUTS = "~/verl_like_runs"
 
 
 @contextlib.contextmanager
-def open_executor(config: Config, rewards: RewardPool, reward: Callable[..., Any] | None) -> Iterator[Executor]:
-    with _open_for_learners(config, rewards, reward) as executor:
-        yield StockExecutor(executor, config, rewards) if config.rollout.servers else executor
+def open_executor(config: Config, pools: UserPools, code: UserCode | None) -> Iterator[Executor]:
+    with _open_for_learners(config, pools, code) as executor:
+        yield StockExecutor(executor, config, pools) if config.rollout.servers else executor
 
 
 @contextlib.contextmanager
-def _open_for_learners(config: Config, rewards: RewardPool, reward: Callable[..., Any] | None) -> Iterator[Executor]:
+def _open_for_learners(config: Config, pools: UserPools, code: UserCode | None) -> Iterator[Executor]:
     trainer, num_engines = config.trainer, (config.rollout.nnodes or 1) * (config.rollout.n_gpus_per_node or 0)
     found = 1 if trainer.executor == "local" else count_accelerators(config.hardware)
     per_node = trainer.n_gpus_per_node or max(found - (num_engines if trainer.nnodes == 1 else 0), 1)
@@ -36,7 +35,7 @@ def _open_for_learners(config: Config, rewards: RewardPool, reward: Callable[...
     )
     if config.dry_run or trainer.executor == "local" or (trainer.executor == "auto" and not needs_ray):
         device = find_device(config.hardware, per_node + num_engines)
-        yield LocalExecutor(Layout(device, trainer.nnodes, per_node, num_engines), rewards)
+        yield LocalExecutor(Layout(device, trainer.nnodes, per_node, num_engines), pools)
         return
     if importlib.util.find_spec("ray") is None:
         raise ConfigError(
@@ -44,7 +43,7 @@ def _open_for_learners(config: Config, rewards: RewardPool, reward: Callable[...
         )
     from verl_like.cluster.ray.executor import open_ray_executor
 
-    with open_ray_executor(config, per_node, reward) as executor:
+    with open_ray_executor(config, per_node, code) as executor:
         yield executor
 
 

@@ -13,8 +13,8 @@ from verl_like.errors import RunError, WorkerFailure
 from verl_like.job import Job
 from verl_like.learner.worker import TrainingWorker
 from verl_like.records import Group
-from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.episodes import GroupTask, RolloutWorker
+from verl_like.rollout.user_code import UserPools
 from verl_like.storage import Folder
 from verl_like.weights.broadcast import Named
 
@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 
 class LocalExecutor:
-    def __init__(self, layout: Layout, rewards: RewardPool) -> None:
-        self.layout, self._rewards = layout, rewards
+    def __init__(self, layout: Layout, pools: UserPools) -> None:
+        self.layout, self._pools = layout, pools
 
     @contextlib.asynccontextmanager
     async def workers(self, job: Job) -> AsyncIterator[Workers]:
@@ -33,7 +33,7 @@ class LocalExecutor:
                 yield cast(Workers, threaded)
             return
         try:
-            await workers.start_engine(self._rewards)
+            await workers.start_engine(self._pools)
             yield workers
         finally:
             await workers.close()
@@ -45,13 +45,13 @@ class LocalWorkers:
     def __init__(self, job: Job) -> None:
         self._job, self._host = job, Host(job.config, job.files, job.memory, job.layout.device, rank=0)
 
-    async def start_engine(self, rewards: RewardPool) -> None:
+    async def start_engine(self, pools: UserPools) -> None:
         config, files = self._job.config, self._job.files
         try:
             engine = await self._host.start_engine()
         except WorkerFailure as failure:
             raise RunError(str(failure)) from failure  # trying again would not help
-        self._rollout = RolloutWorker(engine, rewards, files.tokenizer, files.stop_token_ids, config)
+        self._rollout = RolloutWorker(engine, pools, files, config)
 
     async def close(self) -> None:
         await self._host.close()

@@ -16,10 +16,10 @@ from verl_like.controller.workers import Executor, Workers
 from verl_like.errors import ConfigError
 from verl_like.job import Job
 from verl_like.records import Group
-from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.engines.servers.plan import plan_server
 from verl_like.rollout.engines.servers.stock import StockServer, how_to_start
 from verl_like.rollout.episodes import GroupTask, RolloutWorker
+from verl_like.rollout.user_code import UserPools
 from verl_like.storage import as_path, write_atomically
 from verl_like.weights.adapters import AdapterStore
 
@@ -27,13 +27,13 @@ logger = logging.getLogger(__name__)
 
 
 class StockExecutor:
-    def __init__(self, learners: Executor, config: Config, rewards: RewardPool) -> None:
-        self._learners, self._rewards = learners, rewards
+    def __init__(self, learners: Executor, config: Config, pools: UserPools) -> None:
+        self._learners, self._pools = learners, pools
         self.layout = dataclasses.replace(learners.layout, num_engines=len(config.rollout.servers))
 
     @contextlib.asynccontextmanager
     async def workers(self, job: Job) -> AsyncIterator[Workers]:
-        workers = StockWorkers(job, self._rewards)
+        workers = StockWorkers(job, self._pools)
         try:
             await workers.check_servers()
             async with self._learners.workers(job) as workers.learners:
@@ -47,7 +47,7 @@ class StockWorkers:
 
     learners: Workers
 
-    def __init__(self, job: Job, rewards: RewardPool) -> None:
+    def __init__(self, job: Job, pools: UserPools) -> None:
         config, files = job.config, job.files
         self._plan = plan = plan_server(config, files, job.memory)
         assert config.rollout.adapter_dir is not None and plan.adapter_config is not None
@@ -57,7 +57,7 @@ class StockWorkers:
             raise ConfigError(f"Cannot use rollout.adapter_dir: {error}") from error
         self._store = AdapterStore(folder, _run_name(config), plan.adapter_config, plan.form)
         servers = [StockServer(url, plan, self._store, self._route) for url in config.rollout.servers]
-        self._rollouts = {s: RolloutWorker(s, rewards, files.tokenizer, files.stop_token_ids, config) for s in servers}
+        self._rollouts = {s: RolloutWorker(s, pools, files, config) for s in servers}
         self._router: Router[StockServer] = Router(lambda server, task: self._rollouts[server].run_group(task))
 
     def __getattr__(self, name: str) -> Any:

@@ -13,7 +13,7 @@ from verl_like.storage import AnyPath, digest, flush, write_atomically
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PREFIX = "global_step_"
 MANIFEST, STATE, LATEST = "manifest.json", "trainer_state.json", "latest_checkpointed_iteration.txt"
 # Marks a folder that is being written or deleted. A bucket cannot rename a folder in one step.

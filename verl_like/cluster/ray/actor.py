@@ -5,7 +5,7 @@ import collections
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,8 @@ from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 from verl_like.models.files import read_model_files
 from verl_like.records import Episode, Group
-from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.episodes import GroupTask, RolloutWorker
+from verl_like.rollout.user_code import UserCode, UserPools
 from verl_like.weights.broadcast import Broadcast, BrokenChannel, Named, checksum
 
 
@@ -34,7 +34,7 @@ class Setup:
     plan: MemoryPlan
     device: Device
     model_identity: str
-    reward: Callable[..., Any] | None
+    code: UserCode | None
     working_folder: str
 
 
@@ -94,13 +94,11 @@ class DeviceActor:
 
     async def start_engine(self) -> None:
         config, files = self._setup.config, self._files
-        rewards = RewardPool(config.custom_reward_function, config.reward_model, self._setup.reward, self._workers_here)
-        rewards.__enter__()
+        pools = UserPools(config, self._setup.code, self._workers_here)
+        pools.__enter__()
         self._engine = await self._host.start_engine()
-        rewards.check([])
-        self._rollout = RolloutWorker(
-            self._engine, rewards, files.tokenizer, files.stop_token_ids, config, _store_episodes
-        )
+        pools.check([])
+        self._rollout = RolloutWorker(self._engine, pools, files, config, _store_episodes)
 
     async def check_engine(self) -> None:
         if self._host.server is not None:

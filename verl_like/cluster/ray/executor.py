@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from verl_like.config.schema import Config
 from verl_like.controller.workers import Workers
 from verl_like.errors import ConfigError, RunError, WorkerFailure
 from verl_like.job import Job
+from verl_like.rollout.user_code import UserCode
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +34,11 @@ class RayExecutor:
         self,
         config: Config,
         local_per_node: int,
-        reward: Callable[..., Any] | None,
+        code: UserCode | None,
         environment: dict[str, str],
         private: bool,
     ) -> None:
-        self._config, self._reward, self._is_private = config, reward, private
+        self._config, self._code, self._is_private = config, code, private
         self._environment = {
             name: os.environ.get(name, value) for name, value in WORKER_ENVIRONMENT.items()
         } | environment
@@ -68,7 +69,7 @@ class RayExecutor:
         if self._has_started:  # a machine may be gone
             self.release()
             self._reserve()
-        setup = Setup(job.config, job.memory, job.layout.device, job.files.identity, self._reward, str(Path.cwd()))
+        setup = Setup(job.config, job.memory, job.layout.device, job.files.identity, self._code, str(Path.cwd()))
         workers = RayWorkers(setup, self._slots[0], self._slots[1] if self._slots[1:] else [], self._environment)
         try:
             try:
@@ -122,13 +123,13 @@ class RayExecutor:
 
 
 @contextlib.contextmanager
-def open_ray_executor(config: Config, local_per_node: int, reward: Callable[..., Any] | None) -> Iterator[RayExecutor]:
+def open_ray_executor(config: Config, local_per_node: int, code: UserCode | None) -> Iterator[RayExecutor]:
     """`local_per_node` is the number of learners if this machine is all there is."""
     private, num_workers = is_private(), local_per_node + (config.rollout.n_gpus_per_node or 0)
     if private:
         _check_fits_one_machine(config, num_workers)
     with connect(num_workers) as environment:
-        executor = RayExecutor(config, local_per_node, reward, environment, private)
+        executor = RayExecutor(config, local_per_node, code, environment, private)
         try:
             yield executor
         finally:

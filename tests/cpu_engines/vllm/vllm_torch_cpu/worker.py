@@ -2,6 +2,7 @@
 
 import torch
 from vllm import _cpu_ops
+from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # noqa: F401
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -153,3 +154,7 @@ def cpu_attention_with_kv_cache(
             query[a:b].transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True
         )
         output[a:b] = out[0].transpose(0, 1)
+
+
+# Plain attention takes heads of any size, so the tests' tiny models can be served.
+cpu_attn.CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda cls: [])
