@@ -16,7 +16,7 @@ def check_vllm(arguments, calls, generate):
     from fastapi import FastAPI
     from vllm import SamplingParams
     from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferInitInfo, IPCWeightTransferUpdateInfo
-    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
     from vllm.entrypoints.serve import register_vllm_dev_api_routers
     from vllm.utils.argparse_utils import FlexibleArgumentParser

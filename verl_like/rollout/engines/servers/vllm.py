@@ -39,7 +39,8 @@ class Vllm(Api):
             "trust_remote_code": config.model.trust_remote_code or None,
         }
         if plan.files.images is not None:
-            options["limit_mm_per_prompt"] = {"video": 0}  # or it keeps memory for the largest one
+            # It would keep memory for the largest video. And our requests say how their images are scaled.
+            options |= {"limit_mm_per_prompt": {"video": 0}, "trust_request_mm_kwargs": True}
         if (adapter := plan.adapter_config) is not None:
             rank = next((rank for rank in _LORA_RANKS if rank >= adapter["r"]), adapter["r"])
             options |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2}
