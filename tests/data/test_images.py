@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.tiny_vision import encoded, noise
+from tests.tiny_vision import encoded, noise, stock_processor
 from verl_like.config.schema.model import ModelConfig
 from verl_like.data.images import decode
 from verl_like.errors import ConfigError, DataError
@@ -89,6 +89,15 @@ def test_pixel_limits_keep_the_aspect(load, write, tiny_model, family):
     name = write("a.parquet", [row(encoded(noise(width, width // 2))) for width in (16, 96, 640)])
     prompts = load(name, tokenizer=files.tokenizer, processor=files.images, min_pixels=2048, max_pixels=8192)
     assert [prompt.images[0].size for prompt in prompts] == [(64, 32), (96, 48), (128, 64)]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+def test_any_shape_gets_the_tokens_of_the_stock_processor(load, write, tiny_model, family):
+    files, stock = read_model_files(ModelConfig(path=tiny_model(family))), stock_processor(tiny_model(family))
+    pictures = [noise(*size) for size in np.random.default_rng(0).integers(1, 70, (60, 2))]
+    name = write("a.parquet", [row(encoded(picture)) for picture in pictures])
+    for prompt, picture in zip(load(name, tokenizer=files.tokenizer, processor=files.images), pictures, strict=True):
+        assert list(prompt.token_ids) == stock(text=prompt.text, images=picture).input_ids[0]
 
 
 def test_servers_get_one_placeholder_and_the_scaled_image(load_images, write, files):

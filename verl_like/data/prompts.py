@@ -144,8 +144,9 @@ def load_prompts(
         rows.table["conversation"].to_numpy()[row_indices], return_index=True, return_inverse=True
     )
     origins = (rows.origin(row) for row in row_indices[first_uses])
-    stored = ((origin, *json.loads(conversations[i])) for origin, i in zip(origins, used, strict=True))
-    tokens = tokenize(stored, tokenizer, images, config)
+    tokens = tokenize(
+        zip(origins, (json.loads(conversations[i]) for i in used), strict=True), tokenizer, images, config
+    )
 
     kept = _apply_limit(tokens["full_length"].to_numpy()[token_indices], rows, row_indices, config, key)
     num_dropped = int((~kept).sum())

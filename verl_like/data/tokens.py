@@ -38,12 +38,12 @@ def check_chat_template(tokenizer: "PreTrainedTokenizerBase", config: DataConfig
 
 
 def tokenize(
-    conversations: Iterable[tuple[str, list[Message], list[Location]]],
+    conversations: Iterable[tuple[str, tuple[list[Message], list[Location]]]],
     tokenizer: "PreTrainedTokenizerBase",
     images: PromptImages,
     config: DataConfig,
 ) -> pa.Table:
-    """One row for each (origin, messages, images). `token_ids` has one placeholder for each image.
+    """One row for each (origin, (messages, images)). `token_ids` has one placeholder for each image.
 
     `full_length` counts all of the images' tokens, and any that were cut.
     """
@@ -54,7 +54,7 @@ def tokenize(
         return in_parts(message) if needs_parts or (images.are_read and IMAGE_MARK in message["content"]) else message
 
     while batch := list(islice(remaining, _BATCH_SIZE)):
-        origins, marked, locations = zip(*batch, strict=True)
+        origins, marked, locations = zip(*((origin, *parts) for origin, parts in batch), strict=True)
         checked = images.check(origins, marked, locations)
         chats = [list(map(for_template, messages)) for messages in marked]
         texts = [_render(origin, chat, tokenizer, config) for origin, chat in zip(origins, chats, strict=True)]

@@ -32,8 +32,12 @@ class ImageProcessor(ABC):
     def __init__(self, path: str, config: Any, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any]) -> None:
         # Pillow gives the same pixels on every machine, whether or not it has torchvision.
         self.stock: Any = AutoImageProcessor.from_pretrained(path, backend="pil", **options)
-        if unknown := sorted(options.keys() - self.stock.valid_kwargs.__annotations__.keys()):
-            raise ConfigError(f"model.image_processor_kwargs.{unknown[0]} is not an option of this model's processor.")
+        # Token counts follow from an image's size alone, which they would not without resizing.
+        known = self.stock.valid_kwargs.__annotations__.keys() - {"do_resize"}
+        if unknown := sorted(options.keys() - known):
+            raise ConfigError(
+                f"model.image_processor_kwargs.{unknown[0]} is not an option. Choose from {sorted(known)}."
+            )
         self.token_id: int = config.image_token_id
         self.media_token_ids = frozenset({self.token_id, getattr(config, "video_token_id", self.token_id)})
         self.stored_settings, _ = ProcessorMixin.get_processor_dict(path)
@@ -82,7 +86,8 @@ class PatchProcessor(ImageProcessor):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._square: int = self.stock.patch_size * self.stock.merge_size
-        self.server_options = self.server_options | {"size": {"shortest_edge": 1, "longest_edge": MAX_IMAGE_PIXELS}}
+        others = {name: value for name, value in self.server_options.items() if not name.endswith("_pixels")}
+        self.server_options = others | {"size": {"shortest_edge": 1, "longest_edge": MAX_IMAGE_PIXELS}}
 
     def scaled_size(self, size: Size, min_pixels: int | None, max_pixels: int | None) -> Size:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize

@@ -32,7 +32,7 @@ class LanguageModel:
         self._enter: Callable[[Callable[[], Tensor]], Tensor] = root or (lambda work: work())
         # Never leaves evaluation mode: dropout would make the learner's policy differ from the engine's.
         self.module = module.eval()
-        self.backbone: Any = module.base_model.get_decoder() if vision else module.base_model
+        self.backbone: Any = module.get_decoder() if vision else module.base_model
         self._vision = vision
         self.head: nn.Module = module.get_output_embeddings()
         self.device = getattr(root, "device", module.device)

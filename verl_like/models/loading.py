@@ -70,7 +70,7 @@ def vision_of(
     tower = tower_of(module)
     lacks_adapter = config.model.uses_lora and not any(weight.requires_grad for weight in tower.parameters())
     cache = files.image_features if config.actor.freeze_vision_tower or lacks_adapter else None
-    return files.images and Vision(tower, files.images, cache, most_on_any_rank)
+    return Vision(tower, files.images, cache, most_on_any_rank) if files.images else None
 
 
 def choose_trained(module: PreTrainedModel, config: Config) -> "PeftModel | None":
