@@ -27,18 +27,23 @@ _QWEN_TOWERS = {
 _TILE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 
 
+def _tokenizer(image, tokens):
+    tokenizer = make_tokenizer(_TEMPLATE.replace("IMAGE", image))
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    tokenizer.pad_token = "<unk>"  # SGLang demands one
+    return tokenizer
+
+
 def save_vision_model(folder, family):
     if family == "idefics3":
-        tokenizer = make_tokenizer(_TEMPLATE.replace("IMAGE", "<image>"))
-        tokenizer.add_tokens(_TILE_TOKENS + [f"<row_{r}_col_{c}>" for r in (1, 2) for c in (1, 2)], special_tokens=True)
+        tokenizer = _tokenizer("<image>", _TILE_TOKENS + [f"<row_{r}_col_{c}>" for r in (1, 2) for c in (1, 2)])
         tower = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
         text, tower = {"model_type": "llama"}, tower | {"image_size": 16}
         settings = {"scale_factor": 2, "pad_token_id": None}
         images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         transformers.Idefics3Processor(images, tokenizer, 4, tokenizer.chat_template).save_pretrained(folder)
     else:
-        tokenizer = make_tokenizer(_TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>"))
-        tokenizer.add_tokens(_QWEN_TOKENS, special_tokens=True)
+        tokenizer = _tokenizer("<|vision_start|><|image_pad|><|vision_end|>", _QWEN_TOKENS)
         text = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
         tower = _QWEN_TOWER | _QWEN_TOWERS[family]
         names = ["video_token_id", "vision_start_token_id", "vision_end_token_id"]
