@@ -1,16 +1,19 @@
 """Times a GRPO step of verl_like and of TRL's GRPOTrainer on the same work, on a CPU.
 
-    python benchmarks/versus_trl.py [--gsm8k test.jsonl] [--shapes standard] [--dtypes float32]
+    python benchmarks/versus_trl.py [--gsm8k test.jsonl] [--shapes standard images] [--dtypes float32]
 
 Each trainer runs in a process of its own, one after the other. Both keep float32 weights and optimizer state, use
 the same prompts in the same order, and generate a fixed number of tokens. TRL runs without recomputation, once for
 each micro-batch size, since that trades its speed against its memory.
+
+The image shapes train SmolVLM, with the vision tower frozen in both trainers or in neither. No image comes twice.
 """
 
 import argparse
 import itertools
 import json
 import os
+import random
 import resource
 import statistics
 import subprocess
@@ -24,6 +27,10 @@ from pathlib import Path
 import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_SIDE = 512
+# One tile, which needs no resizing: TRL processes an image many times, and that should not decide the result.
+IMAGE_OPTIONS = {"do_image_splitting": False, "size": {"longest_edge": IMAGE_SIDE}}
 KL_COEF, LR = 0.001, 1e-6
 
 
@@ -35,12 +42,16 @@ class Shape:
     worked_examples: int
     """Solved problems in front of the question, to make a long prompt."""
     trl_micro_batches: tuple[int, ...]
+    has_images: bool = False
+    freezes_tower: bool = False
 
 
 SHAPES = {
     "standard": Shape(2, 8, 64, 0, (16, 8, 2)),
     "long-prompt": Shape(1, 8, 32, 4, (2,)),
     "long-response": Shape(1, 8, 512, 0, (2,)),
+    "images": Shape(1, 8, 64, 0, (8, 2), has_images=True),
+    "images-frozen": Shape(1, 8, 64, 0, (8, 2), has_images=True, freezes_tower=True),
 }
 
 
@@ -81,10 +92,11 @@ def run_ours(trial: Trial, folder: str) -> Measurement:
     shape, peaks = SHAPES[trial.shape], []
     # The run's last message comes while its reward process is still there to be measured.
     logging.getLogger("verl_like.run").addFilter(lambda _: peaks.append(peak_gib()))
+    model = {"path": VISION_MODEL, "image_processor_kwargs": IMAGE_OPTIONS} if shape.has_images else {"path": MODEL}
     verl_like.train(
         "hardware=cpu",
         reward=reward,
-        model={"path": MODEL, "dtype": trial.dtype},
+        model=model | {"dtype": trial.dtype},
         data={
             "train_files": trial.prompts_file,
             "train_batch_size": shape.prompts,
@@ -93,7 +105,12 @@ def run_ours(trial: Trial, folder: str) -> Measurement:
             "shuffle": False,
         },
         rollout={"n": shape.responses, "ignore_eos": True},
-        actor={"use_kl_loss": True, "kl_loss_coef": KL_COEF, "optim.lr": LR},
+        actor={
+            "use_kl_loss": True,
+            "kl_loss_coef": KL_COEF,
+            "optim.lr": LR,
+            "freeze_vision_tower": shape.freezes_tower,
+        },
         trainer={"total_training_steps": trial.steps, "default_local_dir": folder, "logger": []},
     )
     steps = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()][1:]
@@ -109,8 +126,8 @@ def run_ours(trial: Trial, folder: str) -> Measurement:
 
 
 def run_trl(trial: Trial, folder: str) -> Measurement:
-    from datasets import Dataset
-    from transformers import TrainerCallback
+    from datasets import Dataset, Image, List
+    from transformers import AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     shape, step_ends = SHAPES[trial.shape], []
@@ -141,7 +158,15 @@ def run_trl(trial: Trial, folder: str) -> Measurement:
         report_to="none",
     )
     rows = Dataset.from_list([json.loads(line) for line in Path(trial.prompts_file).read_text().splitlines()])
-    GRPOTrainer(MODEL, rewards, args=settings, train_dataset=rows, callbacks=[Clock()]).train()
+    model, processor = MODEL, None
+    if shape.has_images:
+        rows = rows.cast_column("images", List(Image()))
+        model, processor = VISION_MODEL, AutoProcessor.from_pretrained(VISION_MODEL, **IMAGE_OPTIONS)
+    trainer = GRPOTrainer(model, rewards, settings, rows, processing_class=processor, callbacks=[Clock()])
+    if shape.freezes_tower:
+        trainer.model.model.vision_model.requires_grad_(False)
+        trainer.model.model.connector.requires_grad_(False)
+    trainer.train()
     step_s = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
     return Measurement(step_s, peak_gib(), f"TRL, micro-batch {trial.micro_batch}")
 
@@ -172,6 +197,18 @@ def write_prompts(problems: list[dict[str, str]], shape: Shape, steps: int, path
             )
 
 
+def write_image_prompts(shape: Shape, steps: int, path: Path) -> None:
+    from PIL import Image, ImageDraw
+
+    rng, content = random.Random(0), [{"type": "image"}, {"type": "text", "text": "Describe this polygon."}]
+    with path.open("w") as file:
+        for number in range(shape.prompts * steps):
+            image, name = Image.new("RGB", (IMAGE_SIDE, IMAGE_SIDE), "white"), path.with_name(f"{number}.png")
+            ImageDraw.Draw(image).polygon([rng.randrange(IMAGE_SIDE) for _ in range(10)], "royalblue")
+            image.save(name)
+            print(json.dumps({"prompt": [{"role": "user", "content": content}], "images": [str(name)]}), file=file)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gsm8k", help="GSM8K's test.jsonl; by default the data comes from the hub")
@@ -186,10 +223,13 @@ def main() -> None:
             trial = Trial(**json.loads(arguments.trial))
             print("\n" + json.dumps(asdict((run_trl if trial.trainer == "trl" else run_ours)(trial, folder))))
             return
-        problems, prompts_file, steps = read_gsm8k(arguments.gsm8k), Path(folder, "prompts.jsonl"), arguments.steps + 1
+        prompts_file, steps = Path(folder, "prompts.jsonl"), arguments.steps + 1
         print("| Shape | Type | Trainer | Step | Our speed-up | Peak memory | Our share of it |\n" + "|---" * 7 + "|")
         for name, dtype in itertools.product(arguments.shapes, arguments.dtypes):
-            write_prompts(problems, SHAPES[name], steps, prompts_file)
+            if SHAPES[name].has_images:
+                write_image_prompts(SHAPES[name], steps, prompts_file)
+            else:
+                write_prompts(read_gsm8k(arguments.gsm8k), SHAPES[name], steps, prompts_file)
             work = name, dtype, steps, str(prompts_file)
             ours = measure(Trial("verl_like", *work))
             peers = (measure(Trial("trl", *work, size)) for size in SHAPES[name].trl_micro_batches)
