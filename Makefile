@@ -29,7 +29,11 @@ benchmark: .venv/.bench
 settings-page: .venv/.dev
 	$(BIN)/python -m tests.test_config
 
-engines: .engines/vllm/.ready .engines/sglang/.ready
+engines: .engines/vllm/.ready .engines/sglang/.ready .engines/tools/.ready
+
+.engines/tools/.ready:
+	micromamba create -q -y -p $(@D) -c conda-forge rclone
+	touch $@
 
 .engines/%/.ready: $(shell find tests/cpu_engines -name '*.py')
 	$(PYTHON) tests/cpu_engines/install.py $* .engines/$*

@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import os
+import secrets
 import subprocess
 import time
 from pathlib import Path
 
-import pytest
+import psutil
 
+from tests.runs import exit_code, metrics_of, start
 from verl_like.processes import GuardedProcess
 from verl_like.rollout.engines.servers.vllm import CONTROL_CALLS
 
@@ -35,19 +37,35 @@ def engine_settings(name, **options):
     return {"rollout.name": name, "rollout.python": python_of(name), **passed}
 
 
+def cut_off():
+    """This thread, and all that it starts, get a network namespace with nothing but loopback."""
+    assert ctypes.CDLL(None).unshare(_CLONE_NEWNET) == 0, "a network namespace needs root"
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
 @contextlib.contextmanager
 def no_network():
-    """This thread, and all that it starts, get a network namespace with nothing but loopback."""
-    if os.geteuid() != 0:
-        pytest.skip("a network namespace needs root")
-    libc = ctypes.CDLL(None)
+    """Not for Ray, whose threads would stay behind."""
     with Path("/proc/thread-self/ns/net").open() as outside:
-        assert libc.unshare(_CLONE_NEWNET) == 0
+        cut_off()
         try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
             yield
         finally:
-            assert libc.setns(outside.fileno(), _CLONE_NEWNET) == 0
+            assert ctypes.CDLL(None).setns(outside.fileno(), _CLONE_NEWNET) == 0
+
+
+def train_cut_off(settings):
+    """A whole run in a process without a network, which must leave no other behind. Returns its metrics."""
+    process = start(settings, _cut_off_and_mark, mark := secrets.token_hex(8))
+    assert exit_code(process, 900) == 0
+    marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_RUN") == mark]
+    assert not [p for p in psutil.wait_procs(marked, timeout=20)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    return metrics_of(settings)
+
+
+def _cut_off_and_mark(mark):
+    cut_off()
+    os.environ |= {"TEST_RUN": mark, "SPT_NOENV": "1"}  # or a process that renames itself wipes its environment
 
 
 def start_stock_vllm(model, log, host="127.0.0.1", port=8000, options="", inside=()):

@@ -7,7 +7,6 @@ import subprocess
 import types
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -26,23 +25,16 @@ from verl_like.rollout.engines.servers.own import APIS
 from verl_like.rollout.engines.servers.plan import plan_server
 
 ASYNC = {
-    "async_training": {"staleness_threshold": 2, "trigger_parameter_sync_step": 1, "require_batches": 1, "max_lag": 2},
+    "async_training.staleness_threshold": 2,
+    "async_training.trigger_parameter_sync_step": 1,
+    "async_training.max_lag": 2,
     "actor.ppo_mini_batch_size": 2,
 }
 
 
-@pytest.fixture
-def isolated():
-    with servers.no_network():
-        yield
-    assert not [p for p in psutil.Process().children(recursive=True) if ".engines" in " ".join(p.cmdline())]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "devices"), [("vllm", 2), ("sglang", 1)])
-def test_a_synchronous_run_with_images_shares_its_devices_with_a_server(
-    isolated, settings, tiny_model, tmp_path, name, devices
-):
+def test_a_synchronous_run_with_images_shares_its_devices_with_a_server(settings, tiny_model, tmp_path, name, devices):
     settings |= servers.engine_settings(name) | {
         "model.path": tiny_model("qwen2_5_vl"),
         "data.train_files": write_rows(tmp_path / "rows.parquet"),
@@ -52,13 +44,13 @@ def test_a_synchronous_run_with_images_shares_its_devices_with_a_server(
         "trainer.n_gpus_per_node": devices,
         "rollout.tensor_model_parallel_size": devices,
     }
-    lines = train(settings)
+    lines = servers.train_cut_off(settings)
     assert len(lines) == 3 and all(line[GAP] < 1e-4 and line["actor/grad_norm"] > 0 for line in lines)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "family"), [("vllm", "qwen3_moe"), ("sglang", "qwen3")])
-def test_an_async_run_trains_through_a_server_on_its_own_device(isolated, settings, tiny_model, name, family):
+def test_an_async_run_trains_through_a_server_on_its_own_device(settings, tiny_model, name, family):
     settings = dumping(settings, name) | servers.engine_settings(name) | ASYNC
     settings |= {
         "model.path": tiny_model(family),
@@ -68,14 +60,14 @@ def test_an_async_run_trains_through_a_server_on_its_own_device(isolated, settin
         "data.max_response_length": 100,
         "trainer.total_training_steps": 10,
     }
-    lines, rows = train(settings), dumped(settings)
+    lines, rows = servers.train_cut_off(settings), dumped(settings)
     assert len(lines) == 10 and max(line["fully_async/lag/max"] for line in lines) in (1, 2)
     assert lines[0][GAP] < 1e-4 and all(line.get(GAP, 0) < 1e-4 for line in lines)
     assert any(row["versions"][0] < row["versions"][1] for row in rows)
 
 
 @pytest.mark.slow
-def test_a_server_that_cannot_start_says_why(isolated, settings):
+def test_a_server_that_cannot_start_says_why(settings):
     with pytest.raises(
         RunError, match=r"(?s)vLLM at .* exited with code 2.*unrecognized arguments: --no-such-option 3"
     ):
@@ -118,10 +110,13 @@ def gpu_requests(name, path, scratch, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["vllm", "sglang"])
-def test_gpu_options_and_requests_are_the_engines_own_types(isolated, tiny_model, tmp_path, monkeypatch, name):
+def test_gpu_options_and_requests_are_the_engines_own_types(tiny_model, tmp_path, monkeypatch, name):
     requests = json.dumps(gpu_requests(name, tiny_model(), tmp_path, monkeypatch))
     checker = Path(__file__).with_name("cpu_engines") / "check_requests.py"
-    subprocess.run([servers.python_of(name), "-P", checker, name], input=requests, text=True, check=True, timeout=600)
+    with servers.no_network():
+        subprocess.run(
+            [servers.python_of(name), "-P", checker, name], input=requests, text=True, check=True, timeout=600
+        )
 
 
 def fake_install(folder, monkeypatch, **versions):
