@@ -28,6 +28,7 @@ benchmark: .venv/.bench
 
 settings-page: .venv/.dev
 	$(BIN)/python -m tests.test_config
+	$(BIN)/python -m tests.test_verl_keys
 
 engines: .engines/vllm/.ready .engines/sglang/.ready .engines/tools/.ready
 

@@ -126,7 +126,10 @@ def describe(job: Job) -> str:
     }
     if config.algorithm.rollout_correction.rollout_is and not config.uses_importance_weights:
         rows["note"] = "rollout_is has no effect, since the PPO ratio is already against the engine's log-probs"
-    return "\n".join(["Plan", *(f"  {name:<10} {hide_secrets(text)}" for name, text in rows.items())])
+    if config.trainer.val_only:
+        rows["steps"] = "none, since trainer.val_only is set"
+    lines = [*rows.items(), *(("verl", note) for note in config.origin.notes)]
+    return "\n".join(["Plan", *(f"  {name:<10} {hide_secrets(text)}" for name, text in lines)])
 
 
 def _describe_placement(job: Job) -> str:

@@ -24,6 +24,7 @@ from verl_like.errors import RunError
 from verl_like.job import describe, prepare_job
 from verl_like.rollout.user_code import UserCode, UserPools
 from verl_like.tracking.console import Console
+from verl_like.tracking.trackers import check_trackers_installed
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +32,13 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Result:
     model: Path | None
-    """The trained model's folder; None after a dry run."""
+    """The trained model's folder; None if the run was not to train."""
     metrics: dict[str, float]
     """The last line of `metrics.jsonl`."""
 
 
 def run(config: Config, code: UserCode | None = None) -> Result:
+    check_trackers_installed(config)
     config = with_lasting_outputs(config)
     folder = RunFolder(config)
     with contextlib.ExitStack() as stack:
@@ -46,7 +48,7 @@ def run(config: Config, code: UserCode | None = None) -> Result:
         pools = stack.enter_context(UserPools(config, code))
         config = pools.offer_tools(config)
         executor = stack.enter_context(open_executor(config, pools, code))
-        job = prepare_job(config, executor.layout)
+        job = prepare_job(executor.config, executor.layout)
         pools.check_template(job.train[0], job.files, config)
         pools.check(prompt for prompts in job.prompt_sets for prompt in prompts.one_for_each_truth())
         logger.info("%s", describe(job))
@@ -65,6 +67,8 @@ def run(config: Config, code: UserCode | None = None) -> Result:
                 _say_how_to_go_on(config, folder)
                 raise
         console.summarize()
+        if config.trainer.val_only:
+            return Result(None, folder.last_metrics)
         logger.info("The trained model is in %s.", folder.final)
     return Result(folder.final, folder.last_metrics)
 

@@ -1,6 +1,7 @@
 """Process groups that listen on one address, and on no other."""
 
 import datetime
+import importlib
 import os
 import socket
 import tempfile
@@ -9,6 +10,8 @@ from typing import Any
 
 import psutil
 import torch.distributed as dist
+
+from verl_like.config.schema.target import TargetConfig
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ def use_interface_of(address: str) -> None:
         if any(entry.address == address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             if address.startswith("127."):
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+                for library in ("NCCL", "MCCL", "FLAGCX"):
+                    os.environ.setdefault(f"{library}_SOCKET_IFNAME", name)
 
 
 def host_store(address: str | None, size: int, timeout_s: float) -> tuple[dist.Store, Rendezvous]:
@@ -52,14 +56,24 @@ def join_store(rendezvous: Rendezvous, timeout_s: float) -> dist.Store:
     return store
 
 
-def init_default_group(store: dist.Store, rank: int, size: int, device_type: str, timeout_s: float) -> None:
-    backend = "gloo" if device_type == "cpu" else "cpu:gloo,cuda:nccl"
+def init_default_group(store: dist.Store, rank: int, size: int, target: TargetConfig, timeout_s: float) -> None:
+    if target.collectives == "flagcx":
+        importlib.import_module("flagcx")  # registers the back end
+    backends = {"cpu": "gloo", str(target.device): target.collectives}
+    backend = ",".join(f"{device}:{name}" for device, name in backends.items())
+    timeout = datetime.timedelta(seconds=timeout_s)
     dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=timeout_s)
+        "gloo" if backend == "cpu:gloo" else backend, store=store, rank=rank, world_size=size, timeout=timeout
     )
 
 
-def separate_group(store: dist.Store, rank: int, size: int, device_type: str, timeout_s: float) -> Any:
+def separate_group(store: dist.Store, rank: int, size: int, target: TargetConfig, timeout_s: float) -> Any:
     """One that has nothing to do with the default group, so that it can be made again with other members."""
-    backend: Any = dist.ProcessGroupGloo if device_type == "cpu" else dist.ProcessGroupNCCL
-    return backend(store, rank, size, datetime.timedelta(seconds=timeout_s))
+    timeout = datetime.timedelta(seconds=timeout_s)
+    if target.collectives != "flagcx":
+        backend: Any = dist.ProcessGroupGloo if target.collectives == "gloo" else dist.ProcessGroupNCCL
+        return backend(store, rank, size, timeout)
+    flagcx = importlib.import_module("flagcx")
+    options: Any = dist.distributed_c10d._DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size, options.timeout = store, rank, size, timeout
+    return flagcx.createFlagcxBackend(options, None)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from verl_like.cluster.hardware import count_accelerators, find_device
+from verl_like.cluster.hardware import count_accelerators, find_device, set_environment, with_detected_target
 from verl_like.cluster.local import LocalExecutor
 from verl_like.cluster.stock import StockExecutor
 from verl_like.config.checks import needs_process_group
@@ -28,14 +28,16 @@ def open_executor(config: Config, pools: UserPools, code: UserCode | None) -> It
 @contextlib.contextmanager
 def _open_for_learners(config: Config, pools: UserPools, code: UserCode | None) -> Iterator[Executor]:
     trainer, num_engines = config.trainer, (config.rollout.nnodes or 1) * (config.rollout.n_gpus_per_node or 0)
-    found = 1 if trainer.executor == "local" else count_accelerators(config.hardware)
+    here = with_detected_target(config)
+    found = 1 if trainer.executor == "local" else count_accelerators(here.target)
     per_node = trainer.n_gpus_per_node or max(found - (num_engines if trainer.nnodes == 1 else 0), 1)
     needs_ray = (
         trainer.nnodes * per_node + num_engines > 1 or needs_process_group(config) or "RAY_ADDRESS" in os.environ
     )
     if config.dry_run or trainer.executor == "local" or (trainer.executor == "auto" and not needs_ray):
-        device = find_device(config.hardware, per_node + num_engines)
-        yield LocalExecutor(Layout(device, trainer.nnodes, per_node, num_engines), pools)
+        set_environment(here.target)
+        device = find_device(here, per_node + num_engines)
+        yield LocalExecutor(here, Layout(device, trainer.nnodes, per_node, num_engines), pools)
         return
     if importlib.util.find_spec("ray") is None:
         raise ConfigError(

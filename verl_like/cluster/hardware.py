@@ -1,6 +1,8 @@
 """The one place that knows device vendors."""
 
 import ctypes
+import fnmatch
+import importlib.util
 import os
 import platform
 import shutil
@@ -9,24 +11,68 @@ from pathlib import Path
 import psutil
 import torch
 
-from verl_like.config.planner import Device
+from verl_like.config.load import BUILT_IN, with_target
+from verl_like.config.planner import GIB, Device
+from verl_like.config.schema import Config
+from verl_like.config.schema.target import TargetConfig
 from verl_like.errors import ConfigError
 
 
-def count_accelerators(hardware: str) -> int:
-    return 0 if hardware == "cpu" else torch.cuda.device_count()
+def with_detected_target(config: Config) -> Config:
+    if config.hardware != "auto":
+        return config
+    return with_target(config, detect_gpu_target() if torch.cuda.device_count() else "cpu")
 
 
-def find_device(hardware: str, workers_on_machine: int = 1) -> Device:
-    found = _accelerator_kind()
-    if hardware == "cpu" or (hardware == "auto" and found is None):
-        return Device("cpu", "CPU", _host_memory() // workers_on_machine, _cpu_has_bfloat16())
-    if found is None or hardware not in ("auto", found):
-        sees = "no GPU" if found is None else f"{found} GPUs"
-        raise ConfigError(f"hardware={hardware}, but PyTorch {torch.__version__} sees {sees}. Try hardware=auto.")
+def detect_gpu_target() -> str:
+    """Vendors imitate each other's PyTorch, so the most particular sign wins."""
+    targets = {file.stem: with_target(Config(), file.stem).target for file in sorted(BUILT_IN.glob("hardware/*.yaml"))}
+    signs = {
+        name: (bool(target.program), bool(target.variable))
+        for name, target in targets.items()
+        if target.device != "cpu" and _is_here(target) and (not target.variable or os.getenv(target.variable) == "1")
+    }
+    if not signs:
+        raise ConfigError(f"No hardware target fits PyTorch {torch.__version__}. Set hardware=cpu, or add a target.")
+    return max(signs, key=signs.__getitem__)
+
+
+def set_environment(target: TargetConfig) -> None:
+    """Call it before the device is first used. Variables that are already set are the user's, and stay."""
+    for name, value in target.env.items():
+        if value is not None:
+            os.environ.setdefault(name, value)
+
+
+def users_environment(target: TargetConfig) -> dict[str, str]:
+    """What a cluster's workers must take from this process, since they inherit nothing from it."""
+    patterns = [*target.env, *target.forwarded_env]
+    return {name: os.environ[name] for pattern in patterns for name in fnmatch.filter(os.environ, pattern)}
+
+
+def count_accelerators(target: TargetConfig) -> int:
+    return 0 if target.device == "cpu" else torch.cuda.device_count()
+
+
+def find_device(config: Config, workers_on_machine: int = 1) -> Device:
+    target, stated = config.target, int((config.target.memory_gib or 0) * GIB)
+    if config.dry_run and stated and target.device != "cpu":
+        return Device("cuda", f"{config.hardware} GPUs", stated, True)
+    if target.device != "cpu" and not (torch.cuda.is_available() and _is_here(target)):
+        sees = "other GPUs" if torch.cuda.is_available() else "no GPU"
+        advice = "To plan for such GPUs, set target.memory_gib." if config.dry_run else "Try hardware=auto."
+        raise ConfigError(f"hardware={config.hardware}, but PyTorch {torch.__version__} sees {sees}. {advice}")
+    if target.collectives == "flagcx" and importlib.util.find_spec("flagcx") is None:
+        raise ConfigError(
+            "target.collectives=flagcx, but FlagCX's PyTorch plugin is not installed. Build it as "
+            "docker/Dockerfile.metax does, or set target.collectives=nccl target.env.USE_FLAGCX=0."
+        )
+    if target.device == "cpu":
+        return Device("cpu", "CPU", stated or _host_memory() // workers_on_machine, _cpu_has_bfloat16())
     # Properties alone, since a context here would take memory from the worker that gets this device.
     properties = torch.cuda.get_device_properties(0)
-    return Device("cuda", properties.name, properties.total_memory, found != "nvidia" or properties.major >= 8)
+    has_bfloat16 = target.torch_build != "cuda" or properties.major >= 8
+    return Device("cuda", properties.name, stated or properties.total_memory, has_bfloat16)
 
 
 def prepare(device: Device) -> torch.device:
@@ -47,11 +93,17 @@ def share_cores(workers_on_machine: int) -> None:
     torch.set_num_threads(max(cores // workers_on_machine, 1))
 
 
-def select_device(assigned: list[str]) -> None:
+def select_device(target: TargetConfig, assigned: list[str]) -> None:
     """Ray hides the other GPUs from a worker, unless it has been told not to."""
     if assigned and torch.cuda.device_count() > 1:
-        visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = next(filter(None, map(os.environ.get, target.visible_devices)), None)
         torch.cuda.set_device(visible.split(",").index(assigned[0]) if visible else int(assigned[0]))
+
+
+def show_only(target: TargetConfig, devices: list[str]) -> None:
+    """A server inherits these variables, and then numbers its GPUs as this process does."""
+    if devices:
+        os.environ.update(dict.fromkeys(target.visible_devices, ",".join(devices)))
 
 
 def spare_host_memory() -> int:
@@ -76,10 +128,9 @@ def memory_metrics(device: torch.device) -> dict[str, float]:
     return metrics
 
 
-def _accelerator_kind() -> str | None:
-    if not torch.cuda.is_available():
-        return None
-    return "rocm" if torch.version.hip else "metax" if shutil.which("mx-smi") else "nvidia"
+def _is_here(target: TargetConfig) -> bool:
+    has_build = target.torch_build is None or getattr(torch.version, target.torch_build, None)
+    return bool(has_build and (target.program is None or shutil.which(target.program)))
 
 
 def _cpu_has_bfloat16() -> bool:

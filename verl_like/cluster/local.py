@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from verl_like.cluster.host import Host
 from verl_like.config.planner import Layout
+from verl_like.config.schema import Config
 from verl_like.controller.workers import Workers
 from verl_like.errors import RunError, WorkerFailure
 from verl_like.job import Job
@@ -22,8 +23,8 @@ T = TypeVar("T")
 
 
 class LocalExecutor:
-    def __init__(self, layout: Layout, pools: UserPools) -> None:
-        self.layout, self._pools = layout, pools
+    def __init__(self, config: Config, layout: Layout, pools: UserPools) -> None:
+        self.config, self.layout, self._pools = config, layout, pools
 
     @contextlib.asynccontextmanager
     async def workers(self, job: Job) -> AsyncIterator[Workers]:

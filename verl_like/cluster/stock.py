@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 class StockExecutor:
     def __init__(self, learners: Executor, config: Config, pools: UserPools) -> None:
-        self._learners, self._pools = learners, pools
+        self._learners, self._pools, self.config = learners, pools, learners.config
         self.layout = dataclasses.replace(learners.layout, num_engines=len(config.rollout.servers))
 
     @contextlib.asynccontextmanager

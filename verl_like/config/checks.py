@@ -36,8 +36,16 @@ def needs_process_group(config: Config) -> bool:
 
 def _problems(config: Config) -> Iterator[str]:
     estimator, trainer = config.algorithm.adv_estimator, config.trainer
-    if config.rollout.n == 1 and estimator in ("grpo", "rloo"):
+    if config.rollout.n == 1 and estimator in ("grpo", "rloo", "gpg"):
         yield f"rollout.n=1 leaves {estimator} nothing to compare a response with. Use 2 or more (8 is usual)."
+
+    by_token = (
+        estimator in ("remax", "reinforce_plus_plus") or config.algorithm.rollout_correction.rollout_is == "token"
+    )
+    if config.loss_mode == "geo_mean" and by_token:
+        yield "loss_mode=geo_mean takes one advantage and weight a response. Use grpo, and no rollout_is=token."
+    if trainer.val_only and not config.data.val_files:
+        yield "trainer.val_only needs data.val_files."
 
     template = config.model.custom_chat_template
     if template is not None and not ("messages" in template and "{" in template):

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 # Settings that leave the mathematics alone, and paths, whose contents are compared instead.
 FREE_TO_CHANGE = (
     "hardware",
+    "target",
     "dry_run",
     "trainer",
     "data.train_files",
@@ -107,6 +108,8 @@ def find_start(job: Job, run_folder: AnyPath, identity: dict[str, Any]) -> tuple
 
 
 def last_step_of(job: Job, state: TrainerState) -> int:
+    if job.config.trainer.val_only:
+        return state.step
     return job.last_step(state.ledger_first_step) + math.ceil(state.missed_fetches / job.config.fetches_per_step)
 
 

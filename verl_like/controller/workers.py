@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
 
 from verl_like.config.planner import Layout
+from verl_like.config.schema import Config
 from verl_like.job import Job
 from verl_like.learner.worker import TrainingWorker
 from verl_like.records import Group
@@ -46,6 +47,8 @@ class Workers(Protocol):
 
 
 class Executor(Protocol):
+    config: Config
+    """With the hardware target filled in."""
     layout: Layout
 
     def workers(self, job: Job) -> AbstractAsyncContextManager[Workers]:

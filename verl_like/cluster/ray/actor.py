@@ -15,7 +15,7 @@ from torch import Tensor
 
 from verl_like.cluster import collectives
 from verl_like.cluster.collectives import Rendezvous
-from verl_like.cluster.hardware import select_device, share_cores
+from verl_like.cluster.hardware import select_device, set_environment, share_cores, show_only
 from verl_like.cluster.host import Host
 from verl_like.cluster.ray.files import FolderTicket
 from verl_like.config.planner import Device, MemoryPlan
@@ -59,6 +59,7 @@ class DeviceActor:
         self._address = ray.util.get_node_ip_address()
         self._groups: dict[int, asyncio.Task[Group]] = {}
         self._channel: Broadcast | None = None
+        set_environment(setup.config.target)
         collectives.use_interface_of(self._address)
         transformers.logging.disable_progress_bar()
         # Ray warns of blocking calls in an async actor, and blocking is what this one is for.
@@ -81,15 +82,15 @@ class DeviceActor:
         setup, config = self._setup, self._setup.config
         share_cores(workers_here)
         if config.rollout.name == "torch":
-            select_device(await self.assigned_devices())
+            select_device(config.target, await self.assigned_devices())
         else:
-            _show_only(await self.assigned_devices() + neighbours)
+            show_only(config.target, await self.assigned_devices() + neighbours)
         self._files, self._workers_here = read_model_files(config.model), workers_here
         if self._files.identity != setup.model_identity:
             raise ConfigError(f"model.path={config.model.path} has other weights here than on the first machine.")
         if learners is not None and rank is not None:
             store = self._store if rank == 0 else collectives.join_store(learners, self._timeout_s)
-            collectives.init_default_group(store, rank, learners.size, setup.device.type, self._timeout_s)
+            collectives.init_default_group(store, rank, learners.size, config.target, self._timeout_s)
         self._host = Host(config, self._files, setup.plan, setup.device, rank, workers_here)
 
     async def start_engine(self) -> None:
@@ -127,7 +128,7 @@ class DeviceActor:
 
     async def join_channel(self, rendezvous: Rendezvous, rank: int) -> None:
         store = self._store if rank == 0 else collectives.join_store(rendezvous, self._timeout_s)
-        group = collectives.separate_group(store, rank, rendezvous.size, self._setup.device.type, self._timeout_s)
+        group = collectives.separate_group(store, rank, rendezvous.size, self._setup.config.target, self._timeout_s)
         self._channel = Broadcast(group, self._host.dtype, self._host.device)
 
     async def send_weights(self) -> int | None:
@@ -175,13 +176,6 @@ class DeviceActor:
 
     async def memory_metrics(self) -> dict[str, float]:
         return await self._host.memory_metrics()
-
-
-def _show_only(devices: list[str]) -> None:
-    """A server inherits these variables, and then numbers its GPUs as this process does."""
-    if devices:
-        names = {"CUDA_VISIBLE_DEVICES"} | ({"HIP_VISIBLE_DEVICES"} & os.environ.keys())
-        os.environ.update(dict.fromkeys(names, ",".join(devices)))
 
 
 def _summed(weights: Iterable[Named], sums: list[Tensor]) -> Iterator[Named]:

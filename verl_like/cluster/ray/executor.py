@@ -8,13 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from verl_like.cluster.hardware import count_accelerators, find_device
+from verl_like.cluster.hardware import (
+    count_accelerators,
+    detect_gpu_target,
+    find_device,
+    users_environment,
+    with_detected_target,
+)
 from verl_like.cluster.ray import placement
 from verl_like.cluster.ray.actor import Setup
 from verl_like.cluster.ray.connection import connect, is_private
 from verl_like.cluster.ray.placement import Demand, Slot
 from verl_like.cluster.ray.workers import RayWorkers
+from verl_like.config.load import with_target
 from verl_like.config.planner import Device, Layout
 from verl_like.config.schema import Config
 from verl_like.controller.workers import Workers
@@ -38,15 +46,15 @@ class RayExecutor:
         environment: dict[str, str],
         private: bool,
     ) -> None:
-        self._config, self._code, self._is_private = config, code, private
-        self._environment = {
-            name: os.environ.get(name, value) for name, value in WORKER_ENVIRONMENT.items()
-        } | environment
+        self.config, self._code, self._is_private = config, code, private
+        self._environment = (
+            {name: os.environ.get(name, value) for name, value in WORKER_ENVIRONMENT.items()}
+            | users_environment(config.target)
+            | environment
+        )
         trainer, rollout = config.trainer, config.rollout
         gpus = [count for count in placement.devices_by_node("GPU") if count]
-        resource = "CPU" if config.hardware == "cpu" or (config.hardware == "auto" and not gpus) else "GPU"
-        if resource == "CPU" and config.hardware == "auto" and not private:
-            logger.warning("The cluster has no GPUs now, so this runs on CPUs. To wait for GPUs, set hardware=nvidia.")
+        resource = str(config.target.ray_resource)
         engines = Demand(resource, rollout.nnodes or 1, rollout.n_gpus_per_node or 0)
         per_node = trainer.n_gpus_per_node or (local_per_node if private else 1)
         if trainer.n_gpus_per_node is None and resource == "GPU" and gpus and not private:
@@ -88,13 +96,13 @@ class RayExecutor:
         placement.release(slots)
 
     def _reserve(self) -> None:
-        self._slots = placement.reserve(self._demands, self._is_private, self._config.trainer.scale_up_timeout_s)
+        self._slots = placement.reserve(self._demands, self._is_private, self.config.trainer.scale_up_timeout_s)
 
     def _check_processes_start(self) -> None:
         """Ray would try for ever to start a worker process that dies before it can report."""
         # A job's runtime environment may have packages to install on each machine.
         installs = any(ray.get_runtime_context().runtime_env.get(tool) for tool in ("pip", "uv", "conda"))
-        timeout_s = self._config.trainer.scale_up_timeout_s if installs else PROCESS_START_S
+        timeout_s = self.config.trainer.scale_up_timeout_s if installs else PROCESS_START_S
         trial = ray.remote(lambda: None)
         trials = [
             trial.options(**slot.options(self._environment)).remote()
@@ -110,12 +118,11 @@ class RayExecutor:
     def _survey(self, workers_on_machine: int) -> Device:
         """The controller's machine may have none of the devices."""
         slot = self._slots[0][0]
-        hardware = "cpu" if slot.resource == "CPU" else self._config.hardware
-        if self._is_private or (hardware == "cpu" and slot.node == ray.get_runtime_context().get_node_id()):
-            return find_device(hardware, workers_on_machine)
+        if self._is_private or (slot.resource == "CPU" and slot.node == ray.get_runtime_context().get_node_id()):
+            return find_device(self.config, workers_on_machine)
         task: Any = ray.remote(max_calls=1)(find_device).options(**slot.options(self._environment))
         try:
-            return ray.get(task.remote(hardware, workers_on_machine), timeout=self._config.trainer.stall_timeout_s)
+            return ray.get(task.remote(self.config, workers_on_machine), timeout=self.config.trainer.stall_timeout_s)
         except ray.exceptions.RayError as error:
             raise RunError(
                 f"Cannot run on the first training machine: {str(error).strip().splitlines()[-1]}"
@@ -127,8 +134,11 @@ def open_ray_executor(config: Config, local_per_node: int, code: UserCode | None
     """`local_per_node` is the number of learners if this machine is all there is."""
     private, num_workers = is_private(), local_per_node + (config.rollout.n_gpus_per_node or 0)
     if private:
+        config = with_detected_target(config)
         _check_fits_one_machine(config, num_workers)
     with connect(num_workers) as environment:
+        if config.hardware == "auto":
+            config = with_target(config, _detect_on_cluster(config.trainer.scale_up_timeout_s))
         executor = RayExecutor(config, local_per_node, code, environment, private)
         try:
             yield executor
@@ -136,12 +146,25 @@ def open_ray_executor(config: Config, local_per_node: int, code: UserCode | None
             executor.release()
 
 
+def _detect_on_cluster(timeout_s: float) -> str:
+    node = next((node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")), None)
+    if node is None:
+        logger.warning("The cluster has no GPUs now, so this runs on CPUs. To wait for GPUs, set hardware=nvidia.")
+        return "cpu"
+    there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    task: Any = ray.remote(max_calls=1)(detect_gpu_target).options(num_cpus=0, scheduling_strategy=there)
+    try:
+        return ray.get(task.remote(), timeout=timeout_s)
+    except ray.exceptions.RayError as error:
+        raise RunError(f"Cannot tell the cluster's hardware: {str(error).strip().splitlines()[-1]}") from error
+
+
 def _check_fits_one_machine(config: Config, num_workers: int) -> None:
     if (nnodes := max(config.trainer.nnodes, config.rollout.nnodes or 1)) > 1:
         raise ConfigError(
             f"The run needs {nnodes} machines, and there is no cluster to join. Set RAY_ADDRESS, or submit a job."
         )
-    if find_device(config.hardware).type != "cpu" and num_workers > (found := count_accelerators(config.hardware)):
+    if find_device(config).type != "cpu" and num_workers > (found := count_accelerators(config.target)):
         raise ConfigError(
             f"The run needs {num_workers} GPUs, and this machine has {found}. Lower trainer.n_gpus_per_node."
         )

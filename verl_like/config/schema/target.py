@@ -17,9 +17,11 @@ class TargetConfig(Section):
     visible_devices: Strings = ()
     """The variables that list the devices that a process may use. The first that is set counts."""
     torch_build: str | None = None
-    """A machine has this hardware only if this attribute of `torch.version` is set..."""
+    """A machine has this hardware only if this attribute of `torch.version` is set."""
     program: str | None = None
-    """...and only if this program is installed."""
+    """And only if this program is installed."""
+    variable: str | None = None
+    """`hardware=auto` takes this target only if this environment variable is 1."""
     env: dict[str, str | None] = {}
     """Variables for the workers and their engines, where your own environment has not set them."""
     forwarded_env: Strings = ()

@@ -4,6 +4,7 @@ defaults: [nvidia_flagos, _self_]
 hardware: metax
 target:
   torch_build: null
+  variable: null
   program: mx-smi
   env:
     VLLM_FL_PLATFORM: metax

@@ -4,6 +4,7 @@ defaults: [nvidia, _self_]
 hardware: nvidia_flagos
 target:
   collectives: flagcx
+  variable: USE_FLAGCX
   env:
     USE_FLAGCX: "1"
     USE_FLAGGEMS: "true"
