@@ -37,6 +37,7 @@ class MegatronPolicy:
         self.masters: dict[str, Shard] = {}
         self._apart: list[tuple[Tensor, Tensor, Tensor]] = []  # a master, and its ranges of weights and gradients
         self._parallel: Any = None
+        self._is_alone = dist.get_world_size() == 1  # a collective call would still copy the buffers
         stored = StoredWeights(files.path, self.model.weight_map.shapes)
         if trains:
             settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
@@ -72,7 +73,8 @@ class MegatronPolicy:
             self._parallel.zero_grad_buffer()
         yield
         if trains:
-            finalize_model_grads([self._parallel])
+            if not self._is_alone:
+                finalize_model_grads([self._parallel])
             for master, _, gradient in self._apart if self._offload else ():
                 master.grad.copy_(gradient)  # type: ignore[union-attr]
         self._leave_device()
@@ -145,7 +147,8 @@ class MegatronPolicy:
     def _gather_weights(self) -> None:
         for master, weight, _ in self._apart:
             weight.copy_(master)
-        self._parallel.start_param_sync()
+        if not self._is_alone:
+            self._parallel.start_param_sync()
 
     def _enter_device(self) -> None:
         if self._offload and self._parallel is None:
