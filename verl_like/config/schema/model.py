@@ -13,7 +13,9 @@ class ModelConfig(Section):
     path: str | None = None
     """A Hugging Face folder or hub name."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The compute type; `auto` takes bfloat16 where the device has it. Master weights are always float32."""
+    """The compute type; `auto` takes bfloat16 where the device has it."""
+    master_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of trained weights, gradients and Adam's moments. bfloat16 halves their memory, and rounds stochastically."""
     override_config: dict[str, Any] = {}
     """Patches the model's `config.json` for engine, learner, reference and export."""
     custom_chat_template: str | None = None
