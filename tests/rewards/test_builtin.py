@@ -25,6 +25,7 @@ PADDING = "\nAnd so on." * 40
         ("aime2024", r"\boxed{72}", -1),
         ("hiyouga/geometry3k", "<think>a\nb</think> \\boxed{72}", 1),
         ("hiyouga/geometry3k", r"<think>a</think> \boxed{73}", 0.1),
+        ("hiyouga/geometry3k", r"< think > a < / think > \boxed{72}", 1),
         ("hiyouga/geometry3k", r"So <think>a</think> \boxed{72}", 0.9),
         ("hiyouga/geometry3k", r"<think>\boxed{73}</think>", 0),
         *[("train", reply, 1) for reply in ("#### 72", "Answer: 72", r"\boxed{72}")],

@@ -20,13 +20,13 @@ class _Grader:
     extract: Callable[[str], str | None]
     answer_format: str
     """A reply that `extract` reads, with `%s` for the answer."""
-    score: Callable[[bool, str], float] = lambda correct, response: float(correct)
+    score: Callable[[bool, str], dict[str, float]] = lambda correct, response: {"score": float(correct)}
 
 
-def _geometry_score(correct: bool, response: str) -> float:
-    after_thinking = response.partition("</think>")[2]
-    well_formed = response.startswith("<think>") and "}" in after_thinking.partition(r"\boxed{")[2]
-    return 0.9 * correct + 0.1 * well_formed
+def _geometry_score(correct: bool, response: str) -> dict[str, float]:
+    tight = "".join(piece.strip() for piece in re.split("([<>/])", response))  # some models space their tags
+    well_formed = tight.startswith("<think>") and "}" in tight.partition("</think>")[2].partition(r"\boxed{")[2]
+    return {"score": 0.9 * correct + 0.1 * well_formed, "format": float(well_formed)}
 
 
 _ANY_FORMAT = _Grader(final_answer, r"\boxed{%s}")
@@ -35,7 +35,7 @@ _MATH = _Grader(last_box, r"\boxed{%s}")
 _DAPO = _Grader(
     lambda response: line_after(_DAPO_LABEL, response[-_TAIL_CHARS:]),
     "Answer: %s",
-    lambda correct, response: 1.0 if correct else -1.0,
+    lambda correct, response: {"score": 1.0 if correct else -1.0},
 )
 _GRADERS = {
     "openai/gsm8k": _GSM8K,
@@ -55,7 +55,7 @@ def compute_score(data_source: str, solution_str: str, ground_truth: object) -> 
     answer = grader.extract(solution_str)
     correct = same_answer(answer, truth)
     prediction = tidy(answer[:MAX_ANSWER_CHARS]) if answer else ""
-    return {"score": grader.score(correct, solution_str), "acc": float(correct), "pred": prediction or _NO_ANSWER}
+    return {**grader.score(correct, solution_str), "acc": float(correct), "pred": prediction or _NO_ANSWER}
 
 
 def check_row(data_source: str, ground_truth: object) -> None:
