@@ -89,12 +89,13 @@ class Consumer:
         corrections, self._corrections = list(self._corrections.values()), {}
         stats = await self._release(ids)
 
-        if stats.num_fresh_tokens:
+        is_comparable = config.rollout.has_comparable_logprobs
+        if stats.num_fresh_tokens and is_comparable:
             check_logprob_gap(stats.fresh_logprob_gap / stats.num_fresh_tokens, stats.num_fresh_tokens, self._dtype)
         size = self._size(groups)
         return {
             **step_metrics.of_rewards(groups, returns, advantages),
-            **step_metrics.of_policy(stats),
+            **step_metrics.of_policy(stats, is_comparable),
             **step_metrics.of_corrections(corrections, size.num_tokens),
             **step_metrics.of_updates([report for report, _ in done], [batch for _, batch in done], config.actor),
             **self._adapt_kl_coef(stats, size.num_episodes),

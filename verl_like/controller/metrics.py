@@ -70,9 +70,12 @@ def of_lengths(groups: list[Group], data: DataConfig) -> Metrics:
     }
 
 
-def of_policy(stats: PolicyStats) -> Metrics:
+def of_policy(stats: PolicyStats, is_comparable: bool) -> Metrics:
+    """`is_comparable` says whether the engine's log-probs are of the distribution that the learner computes."""
     if not (count := stats.num_tokens):
         return {}
+    if not is_comparable:
+        return {"actor/entropy": stats.entropy / count}
     variance = (stats.prob_gap_squared - stats.prob_gap**2 / count) / max(count - 1, 1)
     return {
         "actor/entropy": stats.entropy / count,
