@@ -72,10 +72,11 @@ class RolloutWorker:
         prompt = await self._images.decoded(task.prompt)
         samplings = self._validation if task.is_validation else self._training
         entropy = np.random.SeedSequence([self._config.trainer.seed, task.is_validation, task.id])
-        *seeds, group_seed = (entropy.generate_state(len(samplings) + 1, np.uint64) >> 1).tolist()
+        seeds = (entropy.generate_state(len(samplings), np.uint64) >> 1).tolist()
         # Episodes are compared within their group, so they all get the same game.
+        group_seed = int(entropy.spawn(1)[0].generate_state(1)[0] >> 1)
         episodes = await asyncio.gather(
-            *(self._player.play(prompt, *pair, group_seed >> 32) for pair in zip(samplings, seeds, strict=True))
+            *(self._player.play(prompt, *pair, group_seed) for pair in zip(samplings, seeds, strict=True))
         )
 
         answers = list(map(self._answer, episodes))

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveInt, field_validator
+from pydantic import PositiveInt
 
 from verl_like.config.schema.base import OptionalCount, Section, Strings
 
@@ -28,17 +28,3 @@ class MultiTurnConfig(Section):
     """Characters of a tool's result."""
     tool_response_truncate_side: Literal["left", "right", "middle"] = "middle"
     """A longer result keeps its `left` or `right` end, or loses its `middle`."""
-    tool_config_path: str | None = None
-    """Refused, since it names classes written against verl. Use `tools`."""
-    interaction_config_path: str | None = None
-    """Refused likewise. Use `environment`."""
-
-    @field_validator("tool_config_path", "interaction_config_path")
-    @classmethod
-    def _refuse_verl_classes(cls, path: str | None) -> None:
-        if path is not None:
-            raise ValueError(
-                "it names classes that need verl. Write each tool as a typed function with a docstring and set "
-                "rollout.multi_turn.tools=[file.py:name]. For state, an interaction or a reward, write a plain class "
-                "and set rollout.multi_turn.environment=file.py:Name. See docs/turns.md"
-            )

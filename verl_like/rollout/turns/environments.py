@@ -5,15 +5,17 @@ arguments of a new instance. With `wants_reward`, it ends the episode.
 """
 
 import asyncio
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from verl_like.errors import RewardError
 from verl_like.rewards.loading import Code, asked_for, is_async
-from verl_like.rewards.verdicts import Verdict, read_reward
+from verl_like.rewards.verdicts import Verdict, describe_exception, read_reward
 from verl_like.rollout.turns.tools import MalformedCall, Tool, as_result, read_call
 
 _ARGUMENTS = ("data_source", "ground_truth", "extra_info", "prompt", "seed")
@@ -95,7 +97,9 @@ class Environments:
     async def _answer(
         self, instance: Any, thread: ThreadPoolExecutor | None, reply: str, calls: list[str]
     ) -> list[dict[str, str]]:
-        messages = await asyncio.gather(*(self._call_tool(instance, thread, call) for call in calls))
+        tasks = [asyncio.create_task(self._call_tool(instance, thread, call)) for call in calls]
+        await asyncio.gather(*tasks, return_exceptions=True)  # One that fails must not hide another that hangs.
+        messages = [task.result() for task in tasks]
         if not calls and hasattr(instance, "respond"):
             text = await _run(thread, instance.respond, reply)
             if not isinstance(text, str | None):
@@ -165,23 +169,27 @@ class _Dialogue:
     async def _play(self) -> None:
         try:
             self._result = await self._start(reply=await self._replies.get(), ask=self._ask)
-        except BaseException as error:  # SystemExit in a task would end the loop, and the neighbours' episodes.
+        except BaseException as error:  # It belongs to the call that waits.
             self._error = error
         self._answers.put_nowait(None)
 
 
 async def _run(thread: ThreadPoolExecutor | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_async(function):
-        return await function(*args, **kwargs)
-
-    def call() -> Any:
-        try:
-            return function(*args, **kwargs)
-        except StopIteration as error:  # A future cannot carry it.
-            raise RuntimeError("StopIteration").with_traceback(error.__traceback__) from None
-
+        with _contained():
+            return await function(*args, **kwargs)
     try:
+        call = functools.partial(_contained()(function), *args, **kwargs)
         return await asyncio.get_running_loop().run_in_executor(thread or ThreadPoolExecutor(1), call)
     except asyncio.CancelledError:
         # Its time is up, but a thread cannot be stopped. The parent kills the process when we stay silent.
         await asyncio.Future()
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    """A future cannot carry StopIteration, and the other two would end the loop, with the neighbours' episodes."""
+    try:
+        yield
+    except (StopIteration, SystemExit, KeyboardInterrupt) as error:
+        raise RewardError(describe_exception(error)) from None

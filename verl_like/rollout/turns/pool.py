@@ -61,15 +61,13 @@ class EnvironmentPool:
             return
         for prompt, reply in zip(itertools.cycle(prompts), _TRIAL_REPLIES):
             key, start = next(self._keys), row_arguments(prompt) | {"seed": 0}
-            for request in ({"start": start, "reply": reply, "calls": []}, {"wants_reward": True}):
-                (verdict,) = self._dispatchers[0].submit([request | {"key": key}]).result()
-                if isinstance(verdict, str):
-                    break
-            else:
+            requests: list[dict] = [{"start": start, "reply": reply, "calls": []}, {"wants_reward": True}]
+            results = [self._dispatchers[0].submit([request | {"key": key}]).result()[0] for request in requests]
+            if not (causes := [result for result in results if isinstance(result, str)]):
                 return
         raise RewardError(
             f"The environment {self.identity} failed all {len(_TRIAL_REPLIES)} trial episodes. The last, on "
-            f"{prompt.origin} with the reply {reply!r}: {verdict}. Make it cope with any reply."
+            f"{prompt.origin} with the reply {reply!r}: {causes[0]}. Make it cope with any reply."
         )
 
     @contextlib.contextmanager
