@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from verl_like.algorithms.advantages import Advantages, GroupReturns, estimate_advantages
 from verl_like.algorithms.aggregation import BatchSize
@@ -11,11 +11,13 @@ from verl_like.algorithms.dapo import filter_values
 from verl_like.algorithms.kl import next_kl_coef
 from verl_like.algorithms.schedules import mini_batches
 from verl_like.config.schema import Config
+from verl_like.config.schema.algorithm import FilterGroupsConfig
 from verl_like.controller import metrics as step_metrics
 from verl_like.controller.balancing import deal
 from verl_like.controller.health import GradientWatch, check_logprob_gap
 from verl_like.controller.metrics import Metrics, Stopwatch
 from verl_like.controller.workers import Workers
+from verl_like.errors import ConfigError
 from verl_like.learner.reports import Correction, PolicyStats, UpdateReport
 from verl_like.learner.worker import EpisodeId, TrainingWorker
 from verl_like.records import Group
@@ -39,11 +41,11 @@ class Consumer:
         if not algorithm.filter_groups.enable or len(group.outcomes) == 1:
             return True
         if algorithm.filter_groups.metric != "seq_final_reward" or not algorithm.use_kl_in_reward:
-            return _varies(filter_values(group.scored, algorithm.filter_groups.metric))
+            return _passes(filter_values(group.scored, algorithm.filter_groups.metric), algorithm.filter_groups)
         if await self.receive([group]):
             return True  # its loss shows again when its batch is delivered
         (returns,) = await self._returns([group], Stopwatch())
-        if not (is_wanted := _varies(episode.reward for episode in returns.episodes)):
+        if not (is_wanted := _passes([episode.reward for episode in returns.episodes], algorithm.filter_groups)):
             await self._release([group.id])
         return is_wanted
 
@@ -186,5 +188,9 @@ def _episodes(groups: list[Group]) -> list[EpisodeId]:
     ]
 
 
-def _varies(values: Iterable[object]) -> bool:
-    return any(first != second for first, second in itertools.pairwise(values))
+def _passes(values: list[Any], rule: FilterGroupsConfig) -> bool:
+    if rule.mean_between is None:
+        return any(first != second for first, second in itertools.pairwise(values))
+    if any(isinstance(value, str) for value in values):
+        raise ConfigError(f"algorithm.filter_groups.mean_between needs numbers, and metric={rule.metric} is text.")
+    return bool(values) and rule.mean_between[0] < sum(values) / len(values) < rule.mean_between[1]
