@@ -37,7 +37,7 @@ class FunctionSpec:
 class RewardFunction:
     """A loaded function, called by keyword with the arguments that it accepts."""
 
-    description = None
+    description: Any = None
 
     def __init__(self, spec: FunctionSpec) -> None:
         self._spec, self._function = spec, spec.code.load()

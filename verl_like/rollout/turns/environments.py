@@ -68,8 +68,8 @@ class Environments:
         schemas = [tool.schema() for tool in tools] if spec.wants_schemas else []
         self.description: Any = Description(list(self._tools), factory is not None, gives_reward, schemas)
 
-    async def __call__(self, requests: list[dict[str, Any]]) -> Verdict:
-        (request,) = requests
+    async def __call__(self, responses: list[dict[str, Any]]) -> Verdict:
+        (request,) = responses
         key = request["key"]
         if self._factory is None:
             return {"messages": await self._answer(None, None, request["reply"], request["calls"])}

@@ -10,7 +10,7 @@ from verl_like.records import FinishReason, Prompt
 from verl_like.rewards.verdicts import Verdict
 from verl_like.rollout.engines.base import Engine, Generation, Request, Sampling
 from verl_like.rollout.turns.chat import Chat, Turns
-from verl_like.rollout.turns.pool import EnvironmentPool, EpisodeFailed, Session
+from verl_like.rollout.turns.pool import EnvironmentPool, EpisodeFailed, EpisodeLost, Session
 from verl_like.rollout.turns.transcript import Transcript
 
 _MAX_ATTEMPTS = 5
@@ -38,16 +38,18 @@ class Player:
             transcript = Transcript(prompt)
             generation = await self._reply(prompt, transcript, sampling, seed)
             return Played(transcript, finish_reason=generation.finish_reason)
+        is_suspect = False
         for _ in range(_MAX_ATTEMPTS):
             played = Played(Transcript(prompt))
             try:
-                with self._environments.session(prompt, environment_seed) as session:
+                with self._environments.session(prompt, environment_seed, is_suspect) as session:
                     played.finish_reason = await self._converse(prompt, played, session, sampling, seed)
                     played.verdict = await session.finish()
             except EpisodeFailed as failure:
                 played.verdict = str(failure)
-                if not failure.is_guilty:
-                    continue
+            except EpisodeLost as loss:
+                played.verdict, is_suspect = str(loss), loss.is_suspect
+                continue
             break
         return played
 

@@ -21,9 +21,15 @@ _TRIAL_REPLIES = ("Let me see.", "The answer is \\boxed{1}.", "1")
 
 
 class EpisodeFailed(Exception):
-    def __init__(self, cause: str, is_guilty: bool = True) -> None:
-        super().__init__(cause)
-        self.is_guilty = is_guilty
+    """The user's code raised, hung or died."""
+
+
+class EpisodeLost(Exception):
+    """Its instance could not be brought back, so the episode has to start again."""
+
+    def __init__(self, is_suspect: bool) -> None:
+        super().__init__("its process kept dying, and the environment does not repeat itself for one `seed`")
+        self.is_suspect = is_suspect
 
 
 class EnvironmentPool:
@@ -71,10 +77,11 @@ class EnvironmentPool:
         )
 
     @contextlib.contextmanager
-    def session(self, prompt: Prompt, seed: int) -> Iterator["Session"]:
+    def session(self, prompt: Prompt, seed: int, is_suspect: bool) -> Iterator["Session"]:
+        """A suspect's calls run alone, so that it is clear who hangs or kills the process."""
         key = next(self._keys)
         dispatcher = self._dispatchers[key % self._num_workers]
-        session = Session(dispatcher, key, row_arguments(prompt) | {"seed": seed}, self.description)
+        session = Session(dispatcher, key, row_arguments(prompt) | {"seed": seed}, self.description, is_suspect)
         try:
             yield session
         except BaseException:
@@ -85,10 +92,12 @@ class EnvironmentPool:
 
 
 class Session:
-    """One episode's calls. Each raises EpisodeFailed if the user's code raises, hangs or dies."""
+    """One episode's calls. Each may raise EpisodeFailed or EpisodeLost."""
 
-    def __init__(self, dispatcher: Dispatcher, key: int, start: dict[str, Any], description: Description) -> None:
-        self._dispatcher, self._key, self._start = dispatcher, key, start
+    def __init__(
+        self, dispatcher: Dispatcher, key: int, start: dict[str, Any], description: Description, is_suspect: bool
+    ) -> None:
+        self._dispatcher, self._key, self._start, self._is_suspect = dispatcher, key, start, is_suspect
         self.has_tools, self.has_state = bool(description.tool_names), description.has_state
         self._history: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
@@ -108,7 +117,7 @@ class Session:
         return (await self._call({"wants_reward": True}))["reward"] if self.has_state else None
 
     async def _call(self, request: dict[str, Any]) -> dict[str, Any]:
-        step, is_suspect = len(self._history), False
+        step, is_suspect = len(self._history), self._is_suspect
         while True:
             sent, expected = self._history[step] if step < len(self._history) else (request, None)
             try:
@@ -125,5 +134,4 @@ class Session:
             elif result == expected:
                 step += 1
             else:
-                cause = "its process kept dying, and the environment does not repeat itself for one `seed`"
-                raise EpisodeFailed(cause, is_guilty=False)
+                raise EpisodeLost(is_suspect)

@@ -46,7 +46,8 @@ class Transcript:
         sequences = []
         for tokens, replies in self._sequences:
             ids = np.array(tokens[len(prefix) :], np.int64)
-            sampled, logprobs, versions = (np.zeros(len(ids), dtype) for dtype in (np.bool_, np.float32, np.int32))
+            sampled = np.zeros(len(ids), np.bool_)
+            logprobs, versions = np.zeros(len(ids), np.float32), np.zeros(len(ids), np.int32)
             for start, reply in replies.items():
                 span = slice(start - len(prefix), start - len(prefix) + len(reply.token_ids))
                 sampled[span], logprobs[span], versions[span] = True, reply.logprobs, reply.versions
