@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Qwen2.5-VL-7B on Geometry3k with DAPO, on 8 GPUs.
+# EasyR1's authors report a test accuracy of 0.37 -> 0.50.
+# shellcheck source=recipes/launch.sh
+source "$(dirname "$0")/launch.sh"
+
+launch geometry3k_dapo "$@"
