@@ -1,16 +1,11 @@
-"""The recipes' rewards. Both grade a reply's last box by value, with the built-in grader."""
-
-import re
+"""The recipes' rewards. Both grade a reply's last box by value, with the built-in graders."""
 
 from verl_like.rewards.builtin import compute_score
 
 
-def think_and_box(solution_str: str, ground_truth: str, spaced_tags: bool = False) -> dict[str, float]:
-    """0.9 for the right answer, and 0.1 for the format. Qwen2.5-VL-32B writes its tags as `< think >`."""
-    reply = "".join(map(str.strip, re.split("([<>/])", solution_str))) if spaced_tags else solution_str
-    graded = compute_score("hiyouga/geometry3k", reply, ground_truth)
-    score, accuracy = float(graded["score"]), float(graded["acc"])
-    return {"score": score, "acc": accuracy, "format": round((score - 0.9 * accuracy) * 10)}
+def think_and_box(solution_str: str, ground_truth: str) -> dict[str, float | str]:
+    """0.9 for the right answer, and 0.1 for the format. The hub's rows name no data source that would pick this."""
+    return compute_score("hiyouga/geometry3k", solution_str, ground_truth)
 
 
 def finished_box(solution_str: str, ground_truth: str, finish_reason: str) -> float:

@@ -118,10 +118,12 @@ def test_at_full_size_it_fits_its_hardware(name, tiny_model, tmp_path):
 
 
 def test_the_rewards():
-    right, spaced = r"<think>a</think> \boxed{1/2}", r"< think >a</ think > \boxed{0.5}"
-    assert think_and_box(right, "0.5") == think_and_box(spaced, "0.5", True) == {"score": 1, "acc": 1, "format": 1}
-    assert think_and_box(spaced, "0.5") == {"score": 0.9, "acc": 1, "format": 0}
-    assert think_and_box(right, "2") == {"score": 0.1, "acc": 0, "format": 1}
+    right = r"<think>a</think> \boxed{1/2}"
+    assert [think_and_box(*case)["score"] for case in [(right, "0.5"), (right[1:], "0.5"), (right, "2")]] == [
+        1,
+        0.9,
+        0.1,
+    ]
     cases = [("0.5", "stop"), ("0.5", "length"), ("2", "stop")]
     assert [finished_box(right, *case) for case in cases] == [1, 0, 0]
 
@@ -260,14 +262,17 @@ def test_it_runs_a_step(steps, name):
 
 
 def tool(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+    """`make engines` installs them, apart from the package, whose pins they would disturb."""
+    return servers.ENGINES / "linters/bin" / name
 
 
+@pytest.mark.slow
 def test_the_scripts_pass_shellcheck():
     scripts = [*ROOT.glob("recipes/*.sh"), *ROOT.glob("examples/*.sh"), *ROOT.glob("benchmarks/*.sh"), ".ci/run"]
-    subprocess.run([tool("shellcheck"), "--external-sources", *scripts], cwd=ROOT, check=True)
+    subprocess.run(["shellcheck", "--external-sources", *scripts], cwd=ROOT, check=True)
 
 
+@pytest.mark.slow
 def test_the_dockerfiles_pass_hadolint():
     subprocess.run([tool("hadolint"), *ROOT.glob("docker/Dockerfile.*")], check=True)
 
@@ -280,7 +285,7 @@ def test_the_images_have_the_tested_versions():
 @pytest.mark.slow
 def test_the_dstack_files_fit_dstacks_schema():
     check = "import json, sys; from dstack._internal.core.models.configurations import parse_apply_configuration as p; "
-    command = [Path(tool("dstack")).resolve().with_name("python"), "-c", check + "p(json.load(sys.stdin))"]
+    command = [tool("python"), "-c", check + "p(json.load(sys.stdin))"]
     fleet, task = (yaml.safe_load(file.read_text()) for file in sorted(FOLDER.glob("dstack/*.dstack.yml")))
     for settings, code in [(fleet, 0), (task, 0), (task | {"port": 1}, 1)]:
         assert subprocess.run(command, input=json.dumps(settings), text=True).returncode == code

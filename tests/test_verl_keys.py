@@ -35,6 +35,7 @@ def launch(text, **options):
         ("@actor.grad_clip=3 actor.entropy_coeff=${@actor.grad_clip}", "actor.optim.clip_grad=3 actor.entropy_coeff=3"),
         ("+@model.override_config.model_config={a:{b:1}}", "model.override_config.a={b:1}"),
         ("+@model.override_config.attention_dropout=0.", ""),
+        ("@actor.fsdp_config.model_dtype=bf16", "model.master_dtype=bfloat16"),
         ("@rollout.dtype=bf16", "model.dtype=bfloat16"),
         ("@actor.fsdp_config.param_offload=True", ""),
         ("@actor.fsdp_config.offload_policy=True", "actor.fsdp_config.param_offload=true"),

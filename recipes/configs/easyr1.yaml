@@ -1,7 +1,5 @@
 defaults: [think_and_box, _self_]
 data: {train_batch_size: 512, max_prompt_length: 2048, max_response_length: 2048, seed: 1}
-custom_reward_function:
-  reward_kwargs: {spaced_tags: true}
 rollout:
   name: vllm
   n: 5

@@ -120,7 +120,7 @@ _MODEL = [
     refused("{actor,ref}.load_weight", "Weights are always loaded", unless=[True]),
     refused(_DTYPE_KEYS, "float16 needs loss scaling, which is not built. Use bfloat16", only=["float16", "fp16"]),
     mapped(_DTYPE_KEYS, "model.dtype", _DTYPES),
-    refused("actor.fsdp_config.model_dtype", "Master weights are float32", unless=["fp32", "float32"]),
+    mapped("actor.fsdp_config.model_dtype", "model.master_dtype", _DTYPES),
     refused("actor.fsdp_config.mixed_precision.*", "Gradients are summed in float32", unless=["fp32", "float32"]),
     unused("model.torch_dtype", "verl does not read it either. The compute type is model.dtype"),
     refused("rollout.quantization *.qat.enable", "Engine and learner hold the same weights", unless=[False]),
@@ -179,7 +179,7 @@ _DATA_AND_REWARDS = [
     unused(
         "reward.reward_model.* {reward.,}reward_manager.{source,module.name} *sandbox_fusion.* "
         "reward_model.{model,rollout,megatron}.* reward_model.{*micro_batch*,*max_*len*,use_*,n_gpus_per_node,nnodes} "
-        "reward_model.{strategy,ulysses_*,enable_resource_pool,launch_reward_fn_async,reward_loop_*,load_weight}",
+        "reward_model.{strategy,*offload,ulysses_*,enable_resource_pool,launch_*,reward_loop_*,load_weight}",
         "Rewards are functions, and always run beside generation",
     ),
     refused(
@@ -201,7 +201,9 @@ _DATA_AND_REWARDS = [
 
 _PLACEMENT_AND_SPEED = [
     refused("trainer.device", "There is no hardware target for it", unless=["cuda", "cpu", "flagos"]),
-    mapped("model_engine actor.strategy", "actor.strategy", {"dp": "fsdp2", "fsdp": "fsdp2"}),
+    mapped(
+        "model_engine actor.strategy", "actor.strategy", dict.fromkeys(["dp", "fsdp", "veomni", "torchtitan"], "fsdp2")
+    ),
     mapped("rollout.name", values={"hf": "torch"}),
     refused("trainer.v1.trainer_mode", "Write async training with async_training.*", unless=["sync"]),
     mapped("actor.use_rollout_log_probs", "async_training.use_rollout_log_probs"),
@@ -240,7 +242,7 @@ _PLACEMENT_AND_SPEED = [
         f"{_TRANSFORMER}.{{*fusion,*overlap*,recompute_*,*pipeline*,attention_backend,use_*,persist_layer_norm}} "
         f"{_TRANSFORMER}.{{moe_enable_deepep,moe_grouped_gemm,moe_token_dispatcher_type,moe_router_dtype,*_parallel*}} "
         "actor.megatron.{virtual_*,use_*,override_ddp_config.*,forward_only,pad_*,*reshardable*,*dynamic_context*} "
-        "actor.megatron.{max_seqlen_*,entropy_*} "
+        "actor.megatron.{max_seqlen_*,entropy_*} actor.{veomni,torchtitan}.* "
         "actor.fsdp_config.{forward_*,reshard_*,use_*,wrap_policy.*,strategy,entropy_*,pad_*,turbo_config.*} "
         "{model,actor}.{use_remove_padding,use_fused_kernels,use_liger,use_shm,fused_kernel_options.*} "
         "actor.{use_torch_compile,use_prefix_grouper,entropy_checkpointing,entropy_from_*,pad_to_length}",

@@ -3,4 +3,6 @@
 import warnings
 
 # Every worker would print these, about norms and optimizers that we replace, and about Megatron's own code.
-warnings.filterwarnings("ignore", ".*Apex (is|are) not installed|full scope is deprecated|`torch.distributed.*_tensor` is dep")
+warnings.filterwarnings(
+    "ignore", ".*Apex (is|are) not installed|full scope is deprecated|`torch.distributed.*_tensor` is dep"
+)
