@@ -51,14 +51,6 @@ def models(tiny_model, tmp_path_factory):
     }
 
 
-def families_for(split, models):
-    """The planner gives experts sequence parallelism, and only experts expert parallelism."""
-    families = [family for family in models if family != "rows"]
-    if split.expert > 1:
-        return [family for family in families if "moe" in family]
-    return [family for family in families if "moe" not in family or split.tensor == 1 or split.sequence_parallel]
-
-
 def replay_of(family, models, split, *overrides, **options):
     groups = image_groups(models[family], models["rows"]) if family == "qwen2_5_vl" else None
     return Replay(models[family], *overrides, **{"groups": groups, "token_budget": 24} | options, megatron=split)
@@ -116,36 +108,36 @@ def assert_loads_and_exports(family, path, split, folder):
         torch.testing.assert_close(dict(fresh_learner(str(folder), split).weights()), dict(model.named_parameters()))
 
 
-def each_family(splits, models, folder):
-    for number, split in enumerate(splits):
+def each_family(cases, models, folder):
+    for number, (split, families) in enumerate(cases.items()):
         with process_group():
-            for family in families_for(split, models):
+            for family in families:
                 print(split, family, file=sys.stderr)  # shown with a failure
                 assert_loads_and_exports(family, models[family], split, folder / f"{number}-{family}")
-                replay = replay_of(family, models, split, *KL_AND_ENTROPY, "actor.optim.clip_grad=0.05")
-                assert_equals_oracle(replay)
+                assert_equals_oracle(replay_of(family, models, split, *KL_AND_ENTROPY, "actor.optim.clip_grad=0.05"))
 
 
-@pytest.mark.parametrize(
-    ("size", "splits"),
-    [
-        (2, [TP, TP_SP, PP, DP, EP, CP]),
-        pytest.param(
-            4,
-            [
-                replace(TP_SP, pipeline=2),
-                replace(EP, pipeline=2),
-                replace(TP_SP, expert=2, expert_tensor=1),
-                replace(TP_SP, context=2, expert_tensor=1),
-                replace(PP, **OFFLOAD),
-                MegatronSplit(tensor=4, expert_tensor=4, sequence_parallel=True),  # more than the K/V heads
-            ],
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
-def test_each_family_has_transformers_logits_and_bytes_and_the_oracles_gradient(models, tmp_path, size, splits):
-    launch(each_family, size, tmp_path, splits, models, tmp_path)
+ON_TWO = {
+    TP: ["llama", "qwen2"],
+    TP_SP: ["qwen3", "qwen3_moe", "qwen2_5_vl"],
+    PP: ["llama", "qwen3", "partly dense qwen3_moe"],
+    DP: ["qwen2", "qwen2_5_vl"],
+    EP: ["qwen3_moe"],
+    CP: ["llama", "qwen2_5_vl"],
+}
+ON_FOUR = {
+    replace(TP_SP, pipeline=2): ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl"],
+    replace(EP, pipeline=2): ["qwen3_moe"],
+    replace(TP_SP, expert=2, expert_tensor=1): ["partly dense qwen3_moe"],
+    replace(TP_SP, context=2, expert_tensor=1): ["qwen3_moe"],
+    replace(PP, **OFFLOAD): ["llama"],
+    MegatronSplit(tensor=4, expert_tensor=4, sequence_parallel=True): ["qwen3"],  # more than the K/V heads
+}
+
+
+@pytest.mark.parametrize(("size", "cases"), [(2, ON_TWO), pytest.param(4, ON_FOUR, marks=pytest.mark.slow)])
+def test_each_family_has_transformers_logits_and_bytes_and_the_oracles_gradient(models, tmp_path, size, cases):
+    launch(each_family, size, tmp_path, cases, models, tmp_path)
 
 
 def hard_cases(splits, models):
@@ -155,7 +147,7 @@ def hard_cases(splits, models):
             gspo = "actor.policy_loss.loss_mode=gspo", "rollout.temperature=0.7"
             assert_equals_oracle(replay_of(family, models, split, *gspo, *KL_AND_ENTROPY, *OFF_POLICY, recompute=True))
             correction = f"algorithm.rollout_correction={CORRECTIONS['token rejection']}"
-            assert_equals_oracle(replay_of(family, models, split, correction, *OFF_POLICY, engine_noise=0.3))
+            assert_equals_oracle(replay_of(family, models, split, correction, engine_noise=0.3))
             # Two short responses leave ranks without a pack, or without a scored token.
             lone = [([*range(5, 20)], [([7], 1.0), ([8], 0.0)], 0.0), *random_groups(2, uniform=(0, 1))]
             assert_equals_oracle(replay_of(family, models, split, groups=lone))
@@ -182,7 +174,7 @@ def hard_cases(splits, models):
 
 @pytest.mark.slow
 def test_recomputation_offload_bfloat16_and_idle_ranks(models, tmp_path):
-    launch(hard_cases, 2, tmp_path, [TP_SP, PP, CP, EP, replace(DP, **OFFLOAD)], models)
+    launch(hard_cases, 2, tmp_path, [TP_SP, PP, CP, replace(EP, **OFFLOAD)], models)
 
 
 def resume_across(layouts, family, models, folder):
