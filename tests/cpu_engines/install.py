@@ -37,7 +37,9 @@ def install(engine, folder):
     shutil.copy(HERE / "torchvision/sitecustomize.py", packages / "torchvision_ops.py")
     # Compiled log-prob code can come from a cache made for another CPU, and then be wrong without an error.
     settings = {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    (packages / "cpu_engine.pth").write_text(f"import os; os.environ.update({settings}); import torchvision_ops\n")
+    # Only the modules in use get compiled, the first time. Without that, each start takes twice as long.
+    startup = f"import os, sys; sys.dont_write_bytecode = False; os.environ.update({settings}); import torchvision_ops"
+    (packages / "cpu_engine.pth").write_text(startup + "\n")
 
 
 if __name__ == "__main__":
