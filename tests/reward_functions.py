@@ -51,3 +51,8 @@ def kills_a_worker(solution_str, marker, after_calls):
 def slow_on_some_rows(solution_str, ground_truth):
     time.sleep(0.01 * (int(ground_truth) % 5 == 0))
     return uniform_on_odd_truths(solution_str, ground_truth)
+
+
+async def asks_again(reply, ask):
+    await ask("Sure?")
+    return 0

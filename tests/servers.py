@@ -9,8 +9,12 @@ import time
 from pathlib import Path
 
 import psutil
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from tests.runs import exit_code, metrics_of, start
+from tests.tiny import save_unsettled
+from tests.tiny_vision import save_vision_model
 from verl_like.processes import GuardedProcess
 from verl_like.rollout.engines.servers.vllm import CONTROL_CALLS
 
@@ -35,6 +39,16 @@ def engine_settings(name, **options):
     """What a run needs to generate with that engine."""
     passed = {f"rollout.engine_kwargs.{name}.{key}": value for key, value in (CPU_OPTIONS[name] | options).items()}
     return {"rollout.name": name, "rollout.python": python_of(name), **passed}
+
+
+def save_vision_model_for_sglang(folder):
+    """SGLang takes patches of any size but the real one, 14, for features that need no tower."""
+    config = AutoConfig.from_pretrained(save_vision_model(folder, "qwen2_5_vl"))
+    config.vision_config.update({"patch_size": 14, "window_size": 56})
+    torch.manual_seed(0)
+    save_unsettled(AutoModelForImageTextToText.from_config(config), folder)
+    Qwen2VLImageProcessorPil(size={"shortest_edge": 56**2, "longest_edge": 112**2}).save_pretrained(folder)
+    return str(folder)
 
 
 def cut_off():

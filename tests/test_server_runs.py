@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests import servers
 from tests.runs import train
@@ -18,11 +19,13 @@ from verl_like.config.load import load_config
 from verl_like.config.planner import MemoryPlan
 from verl_like.errors import ConfigError, RunError
 from verl_like.models.files import read_model_files
+from verl_like.models.loading import load_weights
 from verl_like.rollout.engines.base import Sampling
 from verl_like.rollout.engines.servers import installs, sglang, vllm
 from verl_like.rollout.engines.servers.api import Leg
 from verl_like.rollout.engines.servers.own import APIS
 from verl_like.rollout.engines.servers.plan import plan_server
+from verl_like.weights import stored_form
 
 ASYNC = {
     "async_training.staleness_threshold": 2,
@@ -34,22 +37,27 @@ ASYNC = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "devices"), [("vllm", 2), ("sglang", 1)])
-def test_a_synchronous_run_with_images_shares_its_devices_with_a_server(settings, tiny_model, tmp_path, name, devices):
+def test_a_run_with_images_and_turns_shares_its_devices_with_a_server(settings, tiny_model, tmp_path, name, devices):
     settings |= servers.engine_settings(name) | {
-        "model.path": tiny_model("qwen2_5_vl"),
+        "model.path": servers.save_vision_model_for_sglang(tmp_path / "model"),
         "data.train_files": write_rows(tmp_path / "rows.parquet"),
         "data.max_prompt_length": 64,
+        "data.min_pixels": 28 * 56,
+        "rollout.multi_turn.environment": f"{Path(__file__).with_name('reward_functions.py')}:asks_again",
+        "rollout.multi_turn.max_assistant_turns": 2,
+        "data.max_response_length": 40,
         "actor.optim.lr": 1e-2,
-        "rollout.temperature": 0.6,
+        "rollout.temperature": 1.5,
         "trainer.n_gpus_per_node": devices,
         "rollout.tensor_model_parallel_size": devices,
     }
     lines = servers.train_cut_off(settings)
+    assert max(line["num_turns/max"] for line in lines) == 4
     assert len(lines) == 3 and all(line[GAP] < 1e-4 and line["actor/grad_norm"] > 0 for line in lines)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "family"), [("vllm", "qwen3_moe"), ("sglang", "qwen3")])
+@pytest.mark.parametrize(("name", "family"), [("vllm", "qwen3"), ("sglang", "llama")])
 def test_an_async_run_trains_through_a_server_on_its_own_device(settings, tiny_model, name, family):
     settings = dumping(settings, name) | servers.engine_settings(name) | ASYNC
     settings |= {
@@ -72,6 +80,17 @@ def test_a_server_that_cannot_start_says_why(settings):
         RunError, match=r"(?s)vLLM at .* exited with code 2.*unrecognized arguments: --no-such-option 3"
     ):
         train(settings | servers.engine_settings("vllm", no_such_option=3))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_5_vl", "qwen3_vl"])
+def test_servers_get_weights_as_a_model_folder_has_them(tiny_model, family, monkeypatch):
+    monkeypatch.setattr(stored_form, "BUCKET_BYTES", 1000)
+    config = load_config([{"model.path": tiny_model(family)}])
+    files = read_model_files(config.model)
+    form = plan_server(config, files, MemoryPlan("float32", 1, 1, False, 8, 0)).form
+    buckets = form.buckets(load_weights(files, config.model, torch.float32, torch.device("cpu")).named_parameters())
+    sent = {name: weight for bucket in buckets for name, weight in bucket.items()}
+    torch.testing.assert_close(sent, load_file(f"{files.path}/model.safetensors"), rtol=0, atol=0)
 
 
 def gpu_requests(name, path, scratch, monkeypatch):

@@ -164,7 +164,8 @@ def test_nothing_is_lost_when_a_server_and_then_the_trainer_are_killed(star, set
 @pytest.mark.slow
 class TestOneServer:
     @pytest.fixture(scope="class", autouse=True)
-    def server_log(self, tiny_model, tmp_path_factory):
+    @classmethod
+    def server_log(cls, tiny_model, tmp_path_factory):
         with servers.no_network():
             server = servers.start_stock_vllm(tiny_model(), log := tmp_path_factory.mktemp("stock") / "log")
             try:
@@ -200,9 +201,19 @@ class TestOneServer:
     def test_adapters_and_checkpoints_go_through_s3(self, settings, tmp_path):
         # The S3 server keeps its objects as files, so its folder is what a mount of the bucket would show.
         (tmp_path / "s3/bucket").mkdir(parents=True)
-        rclone = [servers.ENGINES / "tools/bin/rclone", "serve", "s3", "--addr=127.0.0.1:9000", "--auth-key=id,secret"]
+        rclone = [
+            servers.ENGINES / "tools/bin/rclone",
+            "serve",
+            "s3",
+            "--addr=127.0.0.1:9000",
+            "--auth-key=tester,only-for-tests",
+        ]
         s3 = GuardedProcess([*rclone, tmp_path / "s3"], stderr=subprocess.DEVNULL)
-        access = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "secret", "AWS_EC2_METADATA_DISABLED": "true"}
+        access = {
+            "AWS_ACCESS_KEY_ID": "tester",
+            "AWS_SECRET_ACCESS_KEY": "only-for-tests",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
         access |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9000", "AWS_DEFAULT_REGION": "us-east-1"}
         settings |= {
             "rollout.adapter_dir": "s3://bucket/adapters",

@@ -16,7 +16,8 @@ AnyPath = Any
 
 
 def as_path(location: str) -> AnyPath:
-    return UPath(location) if "://" in location else Path(location).expanduser().absolute()
+    # Other processes write there too, so a listing must never come from a cache.
+    return UPath(location, use_listings_cache=False) if "://" in location else Path(location).expanduser().absolute()
 
 
 class Folder:

@@ -17,6 +17,7 @@ def check_vllm(arguments, calls, generate):
     from vllm import SamplingParams
     from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferInitInfo, IPCWeightTransferUpdateInfo
     from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.entrypoints.rl.factories import register_rl_api_routers
     from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
     from vllm.entrypoints.serve import register_vllm_dev_api_routers
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -29,6 +30,7 @@ def check_vllm(arguments, calls, generate):
     assert generate["sampling_params"].keys() <= set(SamplingParams.__struct_fields__)
 
     register_vllm_dev_api_routers(app := FastAPI())
+    register_rl_api_routers(app)
     paths = app.openapi()["paths"]
     assert all("post" in paths[urlsplit(path).path] for path, _ in calls)
     assert [parse_qs(urlsplit(path).query) for path, _ in calls if "?" in path] == [

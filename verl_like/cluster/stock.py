@@ -13,7 +13,7 @@ from typing import Any, cast
 from verl_like.cluster.router import Router
 from verl_like.config.schema import Config
 from verl_like.controller.workers import Executor, Workers
-from verl_like.errors import ConfigError
+from verl_like.errors import ConfigError, RunError
 from verl_like.job import Job
 from verl_like.records import Group
 from verl_like.rollout.engines.servers.plan import plan_server
@@ -72,7 +72,7 @@ class StockWorkers:
 
     async def close(self) -> None:
         await asyncio.gather(*(server.close() for server in self._rollouts))
-        with contextlib.suppress(OSError):  # the next start clears them
+        with contextlib.suppress(RunError):  # the next start clears them
             await asyncio.to_thread(self._store.clear, keep=())
 
     async def run_group(self, task: GroupTask) -> Group:

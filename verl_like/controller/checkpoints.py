@@ -120,7 +120,7 @@ def delete(folder: AnyPath) -> None:
         (folder / UNFINISHED).touch()
     for file in sorted(folder.iterdir(), key=lambda file: file.name == UNFINISHED):
         file.unlink()
-    with contextlib.suppress(FileNotFoundError):  # in a bucket, the folder went with its last file
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # in a bucket, the folder went with its last file
         folder.rmdir()
 
 

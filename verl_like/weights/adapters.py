@@ -1,15 +1,17 @@
 """A folder of PEFT adapters, which servers load by path. It may be a bucket that other runs use too."""
 
+import contextlib
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from safetensors.torch import save
 
+from verl_like.config.render import hide_secrets
 from verl_like.errors import RunError
 from verl_like.storage import AnyPath
 from verl_like.weights.broadcast import Named
@@ -35,15 +37,13 @@ class AdapterStore:
         name = f"{self._run}-v{version}-{xxhash.xxh3_64_hexdigest(self._config + data)}"
         # A bucket cannot rename. There each file appears whole, and the one that servers look for first comes last.
         partial = self.folder / (f"{name}.partial" if isinstance(self.folder, Path) else name)
-        try:
+        with self._explaining():
             if not (self.folder / name / "adapter_config.json").exists():
                 partial.mkdir(parents=True, exist_ok=True)
                 (partial / "adapter_model.safetensors").write_bytes(data)
                 (partial / "adapter_config.json").write_bytes(self._config)
                 if partial.name != name:
                     partial.rename(self.folder / name)
-        except OSError as error:
-            raise RunError(f"Cannot write an adapter to {self.folder}: {error}") from error
         self._newest = {version: name}
         return name
 
@@ -51,9 +51,17 @@ class AdapterStore:
         return re.fullmatch(rf"{re.escape(self._run)}-v\d+-[0-9a-f]{{16}}(\.partial)?", name) is not None
 
     def clear(self, keep: Collection[str]) -> None:
-        for adapter in list(self.folder.iterdir()) if self.folder.exists() else ():
-            if self.owns(adapter.name) and adapter.name not in keep:
-                if isinstance(adapter, Path):
-                    shutil.rmtree(adapter, ignore_errors=True)
-                else:
-                    adapter.fs.rm(adapter.path, recursive=True)
+        with self._explaining():
+            for adapter in list(self.folder.glob(f"{self._run}-v*")):
+                if self.owns(adapter.name) and adapter.name not in keep:
+                    if isinstance(adapter, Path):
+                        shutil.rmtree(adapter, ignore_errors=True)
+                    else:
+                        adapter.fs.rm(adapter.path, recursive=True)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each kind of bucket has errors of its own
+            raise RunError(f"Cannot keep adapters in {hide_secrets(str(self.folder))}: {error!r}") from error
