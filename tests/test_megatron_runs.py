@@ -48,7 +48,7 @@ def test_a_run_under_tp_resumes_under_pp_and_ends_as_the_default_learners_does(s
 @pytest.mark.slow
 def test_qwen2_5_trains_on_the_devices_of_sglang(settings, tiny_model, cpu_megatron):
     settings |= servers.engine_settings("sglang") | TP
-    settings |= {"model.path": tiny_model("qwen2"), "rollout.tensor_model_parallel_size": 2, "actor.optim.lr": 1e-2}
+    settings |= {"model.path": tiny_model("qwen2"), "actor.optim.lr": 1e-2}
     lines = servers.train_cut_off(settings | {"actor.megatron.param_offload": True})
     assert len(lines) == 3 and all(line[GAP] < 1e-4 and line["actor/grad_norm"] > 0 for line in lines)
 

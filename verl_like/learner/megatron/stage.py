@@ -67,7 +67,7 @@ class Stage(GPTModel):
         self.tower, self._vision = nn.ModuleDict(), None
         if self.pre_process and files.images:
             with device:
-                self.tower.update({name: type(part)(part.config) for name, part in tower_of(skeleton).items()})  # type: ignore[call-arg]
+                self.tower.update({name: type(part)(part.config) for name, part in tower_of(skeleton).items()})
             self.tower.requires_grad_(not config.actor.freeze_vision_tower)
             cache = files.image_features if config.actor.freeze_vision_tower else None
             self._vision = Vision(self.tower, files.images, cache, int)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from verl_like.models.files import explain_loading
 
 
 class StoredWeights:
-    def __init__(self, path: str, shapes: dict[str, tuple[int, ...]]) -> None:
+    def __init__(self, path: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """`shapes` are those of the parameters in memory. Of a hub model, only the files that are read are fetched."""
         self._path, self._shapes = path, shapes
         self._opened: dict[str, Any] = {}
@@ -59,7 +59,7 @@ class StoredWeights:
 def write_weights(folder: Path, skeleton: PreTrainedModel, weights: Iterator[tuple[str, Tensor]]) -> None:
     """Under the names that `save_pretrained` gives them. `weights` come in the order of the skeleton's parameters."""
     batches = list(batches_up_to(skeleton.parameters(), FILE_BYTES, lambda parameter: 4 * parameter.numel()))
-    files = {}
+    files: dict[str, str] = {}
     for number, batch in enumerate(batches, 1):
         file = f"model-{number:05}-of-{len(batches):05}.safetensors" if len(batches) > 1 else SAFE_WEIGHTS_NAME
         in_memory = {name: weight.cpu() for _, (name, weight) in zip(batch, weights, strict=False)}
