@@ -70,15 +70,16 @@ def no_network():
 
 def train_cut_off(settings):
     """A whole run in a process without a network, which must leave no other behind. Returns its metrics."""
-    process = start(settings, _cut_off_and_mark, mark := secrets.token_hex(8))
+    process = start(settings, _cut_off_and_mark, mark := secrets.token_hex(8), dict(os.environ))
     assert exit_code(process, 900) == 0
     marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_RUN") == mark]
     assert not [p for p in psutil.wait_procs(marked, timeout=20)[1] if p.status() != psutil.STATUS_ZOMBIE]
     return metrics_of(settings)
 
 
-def _cut_off_and_mark(mark):
+def _cut_off_and_mark(mark, environment):
     cut_off()
+    os.environ |= environment  # the fork server keeps that of the test that started it
     os.environ |= {"TEST_RUN": mark, "SPT_NOENV": "1"}  # or a process that renames itself wipes its environment
 
 

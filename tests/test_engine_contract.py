@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import pickle
 import random
+from pathlib import Path
 
 import peft
 import psutil
@@ -27,6 +28,7 @@ from verl_like.rollout.engines.servers.api import Leg, Refused
 from verl_like.rollout.engines.servers.plan import plan_server
 from verl_like.rollout.engines.servers.stock import StockServer
 from verl_like.weights.adapters import AdapterStore
+from verl_like.weights.broadcast import BrokenChannel
 
 STOPS = frozenset(range(6))
 # Long enough to fill a block of vLLM's prefix cache, which holds 128 tokens on a CPU.
@@ -211,6 +213,19 @@ def test_a_response_that_spans_an_update_has_the_right_version_and_logprob_on_ev
     subject.assert_right(requests, generations)
 
 
+def test_an_update_also_reaches_requests_that_are_still_queued(subject):
+    requests = [Request((7, 8), Sampling(12), seed) for seed in range(80)]
+
+    async def run():
+        running = [asyncio.create_task(subject.engine.generate(request)) for request in requests]
+        await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        return await subject.update(), await asyncio.gather(*running)
+
+    version, generations = subject.run(run())
+    assert {generation.versions[0] for generation in generations} == {version - 1, version}
+    subject.assert_right(requests, generations)
+
+
 def test_requests_wait_through_a_sleep_and_cancelled_ones_are_dropped(subject):
     engine, requests = subject.engine, make_requests(Sampling(5), n=1)
 
@@ -266,15 +281,25 @@ def test_sglang_takes_weights_through_its_tensor_call(subject, server, monkeypat
     monkeypatch.setattr(server, "_plan", dataclasses.replace(server._plan, free_share=1.0))
     requests = make_requests(Sampling(4))
     subject.generate(requests)
+
+    def broken_off():
+        yield from itertools.islice(subject.models[0].items(), 3)
+        raise BrokenChannel
+
+    with pytest.raises(BrokenChannel):
+        subject.run(server.load_weights(broken_off(), 0))
     subject.run(subject.update())
+    subject.run(server.wake())
     subject.assert_right(requests, subject.generate(requests))
 
 
 def test_a_dead_server_is_a_failure_that_shows_its_log_and_leaves_nothing_behind(subject, server):
     family = [top := psutil.Process(server.process.child.pid), *top.children(recursive=True)]
+    shared = {Path(m.path) for process in family for m in process.memory_maps() if m.path.startswith("/dev/shm/psm")}
     top.kill()
     with pytest.raises(WorkerFailure, match=r"did not answer .* Its log ends"):
         subject.generate([Request((7,), Sampling(2), 0)])
     subject.run(server.close())
     alive = psutil.wait_procs(family, timeout=10)[1]
     assert not [process for process in alive if process.status() != "zombie"] and not server._scratch.exists()
+    assert not [file for file in shared if file.exists()]

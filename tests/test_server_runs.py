@@ -97,7 +97,7 @@ def gpu_requests(name, path, scratch, monkeypatch):
     """The command line and the calls of a run on two GPUs. A tuple stands in for each handle to their memory."""
     settings = {"model.path": path, "rollout.name": name, "rollout.tensor_model_parallel_size": 2}
     config, calls = load_config([settings]), []
-    plan = plan_server(config, read_model_files(config.model), MemoryPlan("bfloat16", 1, 1, False, 8, 0), 0.7)
+    plan = plan_server(config, read_model_files(config.model), MemoryPlan("bfloat16", 1, 1, False, 8, 0), (70, 100))
     api = APIS[name]("http://127.0.0.1:1", "key", 1)
 
     async def record(path, body=None, **_):
@@ -138,6 +138,22 @@ def test_gpu_options_and_requests_are_the_engines_own_types(tiny_model, tmp_path
         )
 
 
+def test_a_server_gets_the_memory_that_the_learner_leaves_and_keeps_the_weights_that_it_is_not_sent(tiny_model):
+    def plan(*overrides, family="llama", free=70):
+        config = load_config([{"model.path": tiny_model(family), "rollout.name": "vllm"}, *overrides])
+        return plan_server(
+            config, read_model_files(config.model), MemoryPlan("float32", 1, 1, False, 8, 60), (free, 100)
+        )
+
+    assert plan().memory_share == pytest.approx(0.6) and plan().sleeps and plan().trains_everything
+    assert plan("rollout.free_cache_engine=false").memory_share == pytest.approx(0.3)
+    assert not plan("model.lora_rank=1").trains_everything
+    assert not plan("actor.freeze_vision_tower=true", family="qwen2_5_vl").trains_everything
+    for overrides, free in (([], 5), (["rollout.gpu_memory_utilization=0.8"], 70)):
+        with pytest.raises(ConfigError, match="The learner leaves"):
+            plan(*overrides, free=free)
+
+
 def fake_install(folder, monkeypatch, **versions):
     for name, version in versions.items():
         (info := folder / f"{name}-{version}.dist-info").mkdir(parents=True)
@@ -152,7 +168,7 @@ def test_auto_takes_a_tested_engine_on_a_gpu_and_an_untested_one_gets_a_warning(
         installs.choose_engine(named, has_gpu=True)
     fake_install(tmp_path, monkeypatch, vllm="0.13.0+maca", sglang=installs.TESTED["sglang"])
     assert [installs.choose_engine(auto, has_gpu) for has_gpu in (True, False)] == ["sglang", "torch"]
-    assert not caplog.text
+    assert "vllm 0.13.0+maca is older than the tested" in caplog.text and "untested" not in caplog.text
     assert installs.choose_engine(named, has_gpu=True) == "vllm" and "0.13.0+maca is untested" in caplog.text
 
 
@@ -176,6 +192,7 @@ STOCK = {"rollout.servers": ["http://127.0.0.1:1"], "model.lora_rank": 1, "rollo
             {"rollout.temperature": 0.6, "rollout.top_p": 0.9, "algorithm.rollout_correction.rollout_is": "token"},
             "relies on the engine's log-probs",
         ),
+        ({"rollout.temperature": 3}, "temperature above 2"),
         (STOCK | {"model.lora_rank": 0}, "take only adapters"),
         (STOCK | {"rollout.servers": ["host:8000"]}, "Give a server's root"),
         (STOCK | {"rollout.servers": ["http://host:8000/v1"]}, "Give a server's root"),

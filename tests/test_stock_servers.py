@@ -24,7 +24,7 @@ from tests.test_ray import GAP, dumped, dumping
 from verl_like.config.load import load_config
 from verl_like.config.planner import MemoryPlan
 from verl_like.controller.checkpoints import open_checkpoint
-from verl_like.errors import ConfigError
+from verl_like.errors import ConfigError, RunError, WorkerFailure
 from verl_like.models.files import read_model_files
 from verl_like.processes import GuardedProcess
 from verl_like.rollout.engines.base import Request, Sampling
@@ -32,6 +32,7 @@ from verl_like.rollout.engines.servers import stock
 from verl_like.rollout.engines.servers.engine import ServerEngine
 from verl_like.rollout.engines.servers.plan import plan_server
 from verl_like.rollout.engines.servers.vllm import Vllm
+from verl_like.weights import adapters
 
 LORA_ASYNC = {
     "model.lora_rank": 1,
@@ -198,6 +199,31 @@ class TestOneServer:
         assert list((tmp_path / "bucket").iterdir()) == [stranger]
         assert len(json.load(urllib.request.urlopen(f"{URL}/v1/models"))["data"]) == 1
 
+    def test_a_run_outlasts_a_pause_a_lost_answer_a_proxys_page_and_a_failed_write(self, settings, monkeypatch, caplog):
+        call, write, calls = Vllm.call, adapters.AdapterStore.publish, Counter()
+
+        async def unreliable_call(api, path, *arguments, **options):
+            calls[path] += 1
+            if (path, calls[path]) == ("/inference/v1/generate", 30):
+                await call(api, "/pause?mode=abort")
+                threading.Timer(3, urllib.request.urlopen, [f"{URL}/resume", b""]).start()
+            reply = await call(api, path, *arguments, **options)
+            if (path, calls[path]) == ("/v1/load_lora_adapter", 1):
+                raise WorkerFailure("The answer was lost.")
+            return None if (path, calls[path]) == ("/version", 2) else reply
+
+        def unreliable_write(store, weights, version):
+            calls[version] += 1
+            if (version, calls[version]) == (2, 1):
+                raise RunError("The bucket is busy.")
+            return write(store, weights, version)
+
+        monkeypatch.setattr(Vllm, "call", unreliable_call)
+        monkeypatch.setattr(adapters.AdapterStore, "publish", unreliable_write)
+        train(settings)
+        assert_sound(settings, 12)
+        assert calls["/version"] > 2 and "wait until it is back" in caplog.text and "bucket is busy" in caplog.text
+
     def test_adapters_and_checkpoints_go_through_s3(self, settings, tmp_path):
         # The S3 server keeps its objects as files, so its folder is what a mount of the bucket would show.
         (tmp_path / "s3/bucket").mkdir(parents=True)
@@ -215,6 +241,7 @@ class TestOneServer:
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         access |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9000", "AWS_DEFAULT_REGION": "us-east-1"}
+        access["AWS_RESPONSE_CHECKSUM_VALIDATION"] = "when_required"  # it gives a range the whole object's checksum
         settings |= {
             "rollout.adapter_dir": "s3://bucket/adapters",
             "rollout.server_adapter_dir": str(tmp_path / "s3/bucket/adapters"),

@@ -54,7 +54,7 @@ def check_sglang(arguments, calls, generate):
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
     options = parser.parse_args(arguments)
     assert options.enable_memory_saver and options.enable_weights_cpu_backup
-    assert (options.mem_fraction_static, options.tp_size) == (0.56, 2)
+    assert (options.mem_fraction_static, options.tp_size) == (0.79, 2)
     assert generate.keys() <= inspect.signature(io_struct.GenerateReqInput).parameters.keys()
 
     for path, body in calls:

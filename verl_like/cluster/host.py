@@ -54,7 +54,9 @@ class Host:
             return self.engine
         indices = range(self._config.rollout.tensor_model_parallel_size)
         devices = [self.device if self.device.type == "cpu" else torch.device(self.device.type, i) for i in indices]
-        plan = plan_server(self._config, self._files, self._plan, self._free_share())
+        await self.release_cache()
+        gpu_bytes = None if self.device.type == "cpu" else torch.cuda.mem_get_info()
+        plan = plan_server(self._config, self._files, self._plan, gpu_bytes)
         self.engine = self.server = OwnServer(plan, devices)
         await self.server.start()
         return self.engine
@@ -73,24 +75,16 @@ class Host:
             torch.cuda.empty_cache()
 
     async def refresh_engine(self, version: int) -> None:
-        if self.engine is None:
-            collections.deque(self.learner.weights(), maxlen=0)  # the rank that has the server needs this one's shards
-            return
-        await self.engine.load_weights(self.learner.weights(), version)
+        weights = self.learner.weights()
+        if self.engine is not None:
+            await self.engine.load_weights(weights, version)
+        collections.deque(weights, maxlen=0)  # without an engine, its shards are for the rank that has the server
         await self.release_cache()
-        await self.engine.wake()
+        if self.engine is not None:
+            await self.engine.wake()
 
     async def trained_weights(self) -> list[Named]:
         return [(name, weight.to("cpu", copy=True)) for name, weight in self.learner.weights() if self._rank == 0]
-
-    def _free_share(self) -> float | None:
-        if self.device.type == "cpu":
-            return None
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        if self._rank is not None and not self._config.rollout.free_cache_engine:
-            free = min(free, total - self._plan.peak_bytes)
-        return free / total
 
     async def start_save(self, folder: Folder, in_background: bool) -> None:
         assert self._rank is not None

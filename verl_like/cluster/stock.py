@@ -72,8 +72,7 @@ class StockWorkers:
 
     async def close(self) -> None:
         await asyncio.gather(*(server.close() for server in self._rollouts))
-        with contextlib.suppress(RunError):  # the next start clears them
-            await asyncio.to_thread(self._store.clear, keep=())
+        await self._clear(keep=set())
 
     async def run_group(self, task: GroupTask) -> Group:
         return await self._router.run_group(task)
@@ -82,10 +81,14 @@ class StockWorkers:
         weights = await self.learners.trained_weights()
         # vLLM reads an adapter again when it has had to make room for another.
         in_use = {name for server in self._rollouts for name in server.adapters_in_use}
-        await asyncio.to_thread(self._store.clear, keep=in_use)
+        await self._clear(keep=in_use)
         for server in self._rollouts:
             await server.load_weights(weights, version)
             await server.wake()
+
+    async def _clear(self, keep: set[str]) -> None:
+        with contextlib.suppress(RunError):  # the next update, or the next start, tries again
+            await asyncio.to_thread(self._store.clear, keep)
 
     def _route(self) -> None:
         for server in self._rollouts:

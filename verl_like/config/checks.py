@@ -98,6 +98,8 @@ def _engine_problems(config: Config) -> Iterator[str]:
             f"This run relies on the engine's log-probs, and {rollout.name} cannot give the learner's kind with both "
             "a temperature and truncation. Set rollout.temperature=1, or rollout.top_p=1 and rollout.top_k=-1."
         )
+    if rollout.name == "vllm" and max(rollout.temperature, rollout.val_kwargs.temperature) > 2:
+        yield "vLLM refuses a temperature above 2. Lower it, or choose another rollout.name."
     if not rollout.servers:
         return
     if malformed := [url for url in rollout.servers if not re.fullmatch(r"https?://[^\s?#]+(?<!/v1)(?<!/v1/)", url)]:

@@ -83,6 +83,7 @@ class RayWorkers:
         learners = (start_learner(rank, learner) for rank, learner in enumerate(self._learners))
         await gather(*learners, *map(self._start_engine, range(len(self._engines))))
         # Only now can a server see how much memory the learners leave it.
+        await self._each_learner("release_cache")
         await gather(*(learner.call("start_engine") for learner in self._colocated))
 
     def kill(self) -> None:

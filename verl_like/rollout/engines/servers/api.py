@@ -48,8 +48,8 @@ class Part:
     token_ids: list[int]
     logprobs: list[float]
     """NaN where the logits were not finite."""
-    prompt_length: int
-    """With its images."""
+    prompt_length: int | None
+    """With its images, if the server says."""
     num_cached: int = 0
     """Prompt tokens that the prefix cache had, if the server says."""
 
@@ -59,7 +59,7 @@ class Api(abc.ABC):
     MODULE: ClassVar[str]
     """What `python -m` runs."""
     RESERVED: ClassVar[frozenset[str]]
-    """Options that keep the server private, or its log-probs right."""
+    """Options that keep the server private, its log-probs right, or its weights reachable."""
 
     def __init__(self, url: str, key: str | None, timeout_s: float) -> None:
         self.name = f"{self.TITLE} at {hide_secrets(url)}"

@@ -86,7 +86,7 @@ class ServerEngine:
             part = await self.api.generate(leg)
         finally:
             del self._legs[leg.id]
-        if part.token_ids and part.prompt_length != len(context):
+        if part.token_ids and part.prompt_length not in (None, len(context)):
             raise RunError(
                 f"{self.api.name} made {part.prompt_length} tokens of a prompt that has {len(context)} for the "
                 "learner, so it processes images differently. Use rollout.name=torch."

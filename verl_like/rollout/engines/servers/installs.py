@@ -1,5 +1,6 @@
 """Which engine a run uses, and whether it is installed."""
 
+import functools
 import logging
 import subprocess
 import sys
@@ -31,19 +32,24 @@ def choose_engine(rollout: RolloutConfig, has_gpu: bool) -> str:
                 f"'.[{rollout.name}]'` in the checkout, set rollout.python to an interpreter that has it, "
                 "or use the embedded engine: rollout.name=torch."
             )
-        if version.base_version != TESTED[rollout.name]:
-            logger.warning(
-                "%s %s is untested (%s is), and may lack calls that we make. If it fails, use rollout.name=torch.",
-                *(rollout.name, version, TESTED[rollout.name]),
-            )
+        warn_if_untested(rollout.name, version)
     elif rollout.name == "auto":
         for name, tested in TESTED.items() if has_gpu or rollout.python else ():
             if (version := _installed(name, rollout)) and version >= Version(tested):
-                return choose_engine(rollout.model_copy(update={"name": name}), has_gpu)
+                warn_if_untested(name, version)
+                return name
+            if version:
+                logger.warning("%s %s is older than the tested %s. To use it, set rollout.name.", name, version, tested)
         if rollout.python:
             raise ConfigError(f"rollout.python={rollout.python} has no tested vLLM or SGLang. Set rollout.name.")
         return "torch"
     return rollout.name
+
+
+@functools.cache
+def warn_if_untested(name: str, version: Version) -> None:
+    if version.base_version != TESTED[name]:
+        logger.warning("%s %s is untested (%s is), and may lack calls that we make.", name, version, TESTED[name])
 
 
 def _installed(name: str, rollout: RolloutConfig) -> Version | None:

@@ -41,15 +41,20 @@ class OwnServer(ServerEngine):
         api = APIS[config.rollout.name](f"http://127.0.0.1:{port}", key, config.trainer.stall_timeout_s)
         super().__init__(api, plan)
         self._devices, self._released = devices, list[str]()
+        self._is_updating = False
         self._scratch = Path(tempfile.mkdtemp(prefix="verl_like-"))
         self._adapters = plan.adapter_config and AdapterStore(self._scratch, "policy", plan.adapter_config, plan.form)
         options, environment = api.launch(plan, key, self._scratch)
         options |= {"host": "127.0.0.1", "port": port} | user_options(plan)
         threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // len(devices), 1))}
+        python = interpreter(config.rollout)
+        # Engines run their environment's tools, such as ninja, by name.
+        environment |= {"PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}", "TMPDIR": str(self._scratch)}
         with (self._scratch / "log").open("wb") as log:
             self.process = GuardedProcess(
-                [interpreter(config.rollout), "-m", *api.MODULE.split(), *api.arguments(options)],
+                [python, "-m", *api.MODULE.split(), *api.arguments(options)],
                 str(self._scratch),
+                grace_s=10,  # to give back its shared memory
                 env=threads | dict(os.environ) | _PRIVATE | environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -109,7 +114,7 @@ class OwnServer(ServerEngine):
         """No request runs after this, so the caches stay empty."""
         await super().sleep()
         deadline = time.monotonic() + ABORT_DEADLINE_S
-        while not self._released and not await self.api.flush_cache():
+        while not (self._released or self._is_updating) and not await self.api.flush_cache():
             if time.monotonic() > deadline:
                 raise WorkerFailure(f"{self.api.name} did not clear its prefix cache within {ABORT_DEADLINE_S} s.")
             await self.api.abort([])  # requests that we cancelled may still be running
@@ -138,11 +143,14 @@ class OwnServer(ServerEngine):
             shutil.rmtree(folder)
 
     async def _load_through_memory(self, buckets: Iterable[Bucket]) -> None:
-        await self.api.begin_update()
+        if not self._is_updating:  # or the last broadcast broke off, and this one takes its place
+            await self.api.begin_update()
+            self._is_updating = True
         for bucket in buckets:
             copies = [{name: weight.to(device) for name, weight in bucket.items()} for device in self._devices]
             await self.api.load_memory(copies)
         await self.api.end_update()
+        self._is_updating = False
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -152,7 +160,9 @@ class OwnServer(ServerEngine):
             log = self._scratch / "log"
             if not isinstance(error, WorkerFailure) or "Its log ends" in str(error) or not log.exists():
                 raise
-            lines = log.read_bytes()[-200_000:].decode(errors="replace").splitlines()
+            with log.open("rb") as stream:
+                stream.seek(max(log.stat().st_size - 100_000, 0))
+                lines = stream.read().decode(errors="replace").splitlines()
             # The cause is in the first process to fail, and the others' tracebacks follow it.
             causes = dict.fromkeys(line[:400] for line in lines[:-8] if "Error: " in line)
             shown = "\n  ".join([*list(causes)[-4:], *(line[:400] for line in lines[-8:])])
@@ -164,7 +174,7 @@ def user_options(plan: ServerPlan) -> dict[str, object]:
     options = {key.replace("-", "_"): value for key, value in getattr(plan.config.rollout.engine_kwargs, name).items()}
     if reserved := sorted(options.keys() & APIS[name].RESERVED):
         raise ConfigError(
-            f"rollout.engine_kwargs.{name}.{reserved[0]} cannot be set: it keeps the server private, or its "
-            "log-probs right. Remove it."
+            f"rollout.engine_kwargs.{name}.{reserved[0]} cannot be set: the run depends on its own value. Remove it; "
+            "a server's size is rollout.tensor_model_parallel_size."
         )
     return options

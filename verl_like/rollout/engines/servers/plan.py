@@ -11,6 +11,8 @@ from verl_like.models.files import ModelFiles
 from verl_like.models.loading import build_without_weights
 from verl_like.weights.stored_form import StoredForm
 
+# For the buckets of an update, and for what PyTorch and NCCL take later.
+_SPARE_SHARE = 0.1
 _UNSERVED_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters", "lora_bias")
 
 
@@ -25,7 +27,9 @@ class ServerPlan:
     trains_everything: bool
     """If so, a sleeping server need not keep its weights."""
     free_share: float | None
-    """Of each GPU's memory, what the learner leaves. None on a CPU."""
+    """Of each GPU's memory, as the server starts. None on a CPU."""
+    memory_share: float
+    """What it may take."""
     sleeps: bool
 
     @property
@@ -38,8 +42,24 @@ class ServerPlan:
         return changes
 
 
-def plan_server(config: Config, files: ModelFiles, memory: MemoryPlan, free_share: float | None = None) -> ServerPlan:
+def plan_server(
+    config: Config, files: ModelFiles, memory: MemoryPlan, gpu_bytes: tuple[int, int] | None = None
+) -> ServerPlan:
+    """`gpu_bytes` are a GPU's free and total memory."""
     module, rollout = build_without_weights(files, config.model, config.actor.freeze_vision_tower), config.rollout
+    is_colocated = not (rollout.n_gpus_per_node or rollout.servers)
+    free, total = gpu_bytes or (1, 1)
+    usable = (
+        min(free, total - memory.peak_bytes) if gpu_bytes and is_colocated and not rollout.free_cache_engine else free
+    )
+    share = rollout.gpu_memory_utilization or usable / total - _SPARE_SHARE
+    if not 0 < share <= free / total:
+        raise ConfigError(
+            f"The learner leaves {usable / total:.0%} of each GPU, and {rollout.name} needs {max(share, _SPARE_SHARE):.0%}"
+            " or more. Offload the learner, use more GPUs, or lower rollout.gpu_memory_utilization if you set it."
+        )
+    # What transformers keeps as a buffer, an engine may keep as a weight.
+    is_trained = (tensor.requires_grad for tensor in module.state_dict(keep_vars=True).values())
     return ServerPlan(
         config,
         files,
@@ -47,9 +67,10 @@ def plan_server(config: Config, files: ModelFiles, memory: MemoryPlan, free_shar
         memory.max_num_seqs,
         StoredForm(module),
         _adapter_config(module, config) if config.model.uses_lora else None,
-        trains_everything=not (config.model.uses_lora or config.actor.freeze_vision_tower),
-        free_share=free_share,
-        sleeps=rollout.free_cache_engine and not (rollout.n_gpus_per_node or rollout.servers),
+        trains_everything=all(is_trained),
+        free_share=gpu_bytes and free / total,
+        memory_share=share,
+        sleeps=is_colocated and rollout.free_cache_engine,
     )
 
 

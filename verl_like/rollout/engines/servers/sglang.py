@@ -19,7 +19,9 @@ _CONTEXT_MARGIN = 8
 
 class SGLang(Api):
     TITLE, MODULE = "SGLang", "sglang.launch_server"
-    RESERVED = frozenset({"host", "port", "api_key", "admin_api_key", "config", "dist_init_addr", "model_path"})
+    RESERVED = frozenset(
+        ["host", "port", "api_key", "admin_api_key", "config", "dist_init_addr", "model_path", "enable_memory_saver", "tp_size", "tp", "tensor_parallel_size", "dp_size", "data_parallel_size", "pp_size", "pipeline_parallel_size"]
+    )
 
     def launch(self, plan: ServerPlan, key: str, scratch: Path) -> tuple[Options, dict[str, str]]:
         config, rollout = plan.config, plan.config.rollout
@@ -58,7 +60,8 @@ class SGLang(Api):
             options |= {"device": "cpu", "max_total_tokens": max(16384, 2 * config.data.max_length)}
             return options, environment | {"SGLANG_USE_CPU_ENGINE": "1"}
         return options | {
-            "mem_fraction_static": rollout.gpu_memory_utilization or round(0.8 * plan.free_share, 2),
+            # A share of what is free, and only for weights and K/V.
+            "mem_fraction_static": round(min(0.92 * plan.memory_share / plan.free_share, 0.9), 2),
             "enable_memory_saver": plan.sleeps,
             "enable_weights_cpu_backup": plan.sleeps and not plan.trains_everything,
         }, environment
@@ -76,7 +79,10 @@ class SGLang(Api):
         entries = about.get("output_token_logprobs") or []
         logprobs = [math.nan if logprob is None else logprob for logprob, *_ in entries]
         return Part(
-            [token_id for _, token_id, *_ in entries], logprobs, about["prompt_tokens"], about.get("cached_tokens", 0)
+            [token_id for _, token_id, *_ in entries],
+            logprobs,
+            about.get("prompt_tokens"),
+            about.get("cached_tokens", 0),
         )
 
     @staticmethod

@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
 from verl_like.errors import ConfigError, RunError, WorkerFailure
 from verl_like.rollout.engines.base import Generation, Request
 from verl_like.rollout.engines.servers.api import Refused
 from verl_like.rollout.engines.servers.engine import ServerEngine
+from verl_like.rollout.engines.servers.installs import TESTED, warn_if_untested
 from verl_like.rollout.engines.servers.plan import ServerPlan
 from verl_like.rollout.engines.servers.vllm import CONTROL_CALLS, Vllm
 from verl_like.weights.adapters import AdapterStore
@@ -27,6 +29,7 @@ from verl_like.weights.adapters import AdapterStore
 logger = logging.getLogger(__name__)
 
 POLL_S, SILENCE_S, MOUNT_LAG_S = 1.0, 60.0, 180.0
+BUCKET_RETRIES_S = (1, 10, 60, 120)
 
 
 class StockServer(ServerEngine):
@@ -40,6 +43,8 @@ class StockServer(ServerEngine):
         self.fault: ConfigError | None = None
         """What someone must put right before it can serve."""
         self._adapters: set[str] = set()  # those of this run that it has loaded
+        self._loading: str | None = None
+        self._pause_s = POLL_S
         self._keeper: asyncio.Task[None] | None = None
 
     @property
@@ -48,7 +53,7 @@ class StockServer(ServerEngine):
 
     @property
     def adapters_in_use(self) -> set[str]:
-        return self._adapters | set(filter(None, [self._adapter]))
+        return self._adapters | set(filter(None, [self._adapter, self._loading]))
 
     @property
     def absence(self) -> RunError | None:
@@ -73,7 +78,17 @@ class StockServer(ServerEngine):
 
     async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Returns before the server has them, so that training need not wait for a slow mount."""
-        self._adapter, self._version = await asyncio.to_thread(self._store.publish, weights, version), version
+        weights = list(weights)
+        for pause_s in (*BUCKET_RETRIES_S, None):
+            try:
+                name = await asyncio.to_thread(self._store.publish, weights, version)
+                break
+            except RunError as error:
+                if pause_s is None or self._adapter is None:  # if it has never worked, it is not a passing fault
+                    raise
+                logger.warning("%s Trying again.", error)
+                await asyncio.sleep(pause_s)
+        self._adapter, self._version = name, version
         self._notify()
 
     @property
@@ -87,6 +102,7 @@ class StockServer(ServerEngine):
     async def _extend(self, request: Request, generation: Generation) -> None:
         try:
             await super()._extend(request, generation)
+            self._pause_s = POLL_S
         except (Refused, WorkerFailure) as error:
             if isinstance(error, Refused) and error.status != 404:  # which means that it restarted, without our adapter
                 raise
@@ -98,18 +114,36 @@ class StockServer(ServerEngine):
             changed = self._changed
             try:
                 if self._failure is not None:
+                    # One that is healthy and still fails every request must not take the same groups again and again.
+                    await asyncio.sleep(self._pause_s)
                     await self._join()
+                    self._pause_s = min(2 * self._pause_s, SILENCE_S)
                     logger.info("%s is here.", self.api.name)
                 await self._load_newest()
                 await self._drop_old_adapters()
-                await self.api.check_health(SILENCE_S)
+                await self._check_awake()
             except RunError as error:
                 self._leave(error)
                 await self.api.disconnect()
-                await asyncio.sleep(POLL_S)
             else:
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(changed.wait(), POLL_S)
+
+    async def _get(self, path: str, *fields: str) -> Any:
+        reply = await self.api.call(path, method="GET")
+        if not (isinstance(reply, dict) and reply.keys() >= set(fields)):  # such as a proxy's page
+            raise WorkerFailure(f"{self.api.name} gave an answer to {path} that is not vLLM's.")
+        return reply
+
+    async def _check_awake(self) -> None:
+        """/health would not tell."""
+        if (await self._get("/is_sleeping", "is_sleeping"))["is_sleeping"]:
+            raise WorkerFailure(f"{self.api.name} is paused or asleep.")
+
+    async def _list_models(self) -> list[dict[str, Any]]:
+        models = (await self._get("/v1/models", "data"))["data"]
+        self._adapters = {model["id"] for model in models if self._store.owns(model["id"])}
+        return models
 
     def _leave(self, error: RunError) -> None:
         is_new_fault = isinstance(error, ConfigError) and str(error) != str(self.fault)
@@ -121,36 +155,40 @@ class StockServer(ServerEngine):
 
     async def _join(self) -> None:
         try:
-            about = await self.api.call("/server_info?config_format=json", method="GET")
-            models = (await self.api.call("/v1/models", method="GET"))["data"]
-            problems = list(_problems(about, models, self._plan))
+            warn_if_untested("vllm", Version((await self._get("/version", "version"))["version"]))
+            about = await self._get("/server_info?config_format=json", "vllm_config")
+            problems = list(_problems(about, await self._list_models(), self._plan))
+            self.max_num_seqs = about["vllm_config"]["scheduler_config"]["max_num_seqs"]
         except Refused as refusal:
             causes = {401: "it wants a key: set VLLM_API_KEY here", 404: "it is not vLLM with VLLM_SERVER_DEV_MODE=1"}
             problems = [causes.get(refusal.status, str(refusal))]
+        except (KeyError, TypeError, InvalidVersion) as error:
+            problems = [f"its version does not describe itself as vLLM {TESTED['vllm']} does ({error!r})"]
         if problems:
             raise ConfigError(
                 f"{self.api.name} cannot serve this run: {'; '.join(problems)}.\n{how_to_start(self._plan)}"
             )
-        self.max_num_seqs = about["vllm_config"]["scheduler_config"]["max_num_seqs"]
-        self._adapters = {model["id"] for model in models if self._store.owns(model["id"])}
+        await self._check_awake()
         self._failure = None
         self._notify()
 
     async def _load_newest(self) -> None:
+        """Stays with one until it is there: on a slow mount, the newest might never be."""
+        name = self._loading = self._adapter
         deadline = time.monotonic() + MOUNT_LAG_S
-        while (name := self._adapter) is not None and name not in self._adapters and self._failure is None:
+        while name is not None and name not in self._adapters and self._failure is None:
             try:
                 await self.api.load_adapter(name, str(self._folder / name))
+                self._adapters.add(name)
             except RunError as error:  # a folder that has half appeared fails in many ways
-                await self.api.check_health(SILENCE_S)
-                if time.monotonic() > deadline:
+                await self._list_models()  # perhaps only the answer was lost
+                if name not in self._adapters and time.monotonic() > deadline:
                     raise ConfigError(
                         f"{self.api.name} could not load an adapter from {self._folder} for {MOUNT_LAG_S:g} s. Check "
-                        "that rollout.adapter_dir is mounted there, or set rollout.server_adapter_dir."
+                        f"that rollout.adapter_dir is mounted there, or set rollout.server_adapter_dir. {error}"
                     ) from error
                 await asyncio.sleep(0.25)
-            else:
-                self._adapters.add(name)
+            if name in self._adapters:
                 self._notify()
 
     async def _drop_old_adapters(self) -> None:
@@ -184,6 +222,8 @@ def _problems(about: dict[str, Any], models: list[dict[str, Any]], plan: ServerP
         yield f"its --logprobs-mode is {model['logprobs_mode']}"
     if plan.dtype == "float32" and "float32" not in model["dtype"]:
         yield f"it computes in {model['dtype']}, and model.dtype is float32"
+    if model["quantization"]:
+        yield "it is quantized"
     if (model["hf_overrides"] or {}) != plan.config_changes:
         yield "its --hf-overrides are not model.override_config"
     if lora is None or lora["max_lora_rank"] < wanted["max_lora_rank"]:

@@ -23,7 +23,9 @@ _NOT_FINITE = -9999
 
 class Vllm(Api):
     TITLE, MODULE = "vLLM", "vllm.entrypoints.cli.main serve"
-    RESERVED = frozenset({"host", "port", "uds", "api_key", "middleware", "logprobs_mode", "model"})
+    RESERVED = frozenset(
+        ["host", "port", "uds", "api_key", "middleware", "logprobs_mode", "model", "enable_sleep_mode", "weight_transfer_config", "tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size"]
+    )
 
     @staticmethod
     def model_options(plan: ServerPlan) -> Options:
@@ -68,7 +70,7 @@ class Vllm(Api):
             # On a CPU, vLLM would take a share of the whole machine's memory.
             return options | {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}, environment
         options |= {
-            "gpu_memory_utilization": rollout.gpu_memory_utilization or round(plan.free_share - 0.1, 2),
+            "gpu_memory_utilization": round(plan.memory_share, 2),
             "enable_sleep_mode": plan.sleeps,
             "weight_transfer_config": {"backend": "ipc"},
         }
@@ -88,7 +90,7 @@ class Vllm(Api):
         entries = (choice["logprobs"] or {}).get("content") or []
         logprobs = [math.nan if entry["logprob"] <= _NOT_FINITE else entry["logprob"] for entry in entries]
         num_cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Part(choice["token_ids"] or [], logprobs, usage.get("prompt_tokens", 0), num_cached)
+        return Part(choice["token_ids"] or [], logprobs, usage.get("prompt_tokens"), num_cached)
 
     @staticmethod
     def generate_body(leg: Leg) -> dict[str, Any]:
