@@ -58,7 +58,7 @@ class Api(abc.ABC):
     TITLE: ClassVar[str]
     MODULE: ClassVar[str]
     """What `python -m` runs."""
-    RESERVED: ClassVar[frozenset[str]]
+    RESERVED: ClassVar[tuple[str, ...]]
     """Options that keep the server private, its log-probs right, or its weights reachable."""
 
     def __init__(self, url: str, key: str | None, timeout_s: float) -> None:

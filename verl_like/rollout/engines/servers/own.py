@@ -172,7 +172,7 @@ class OwnServer(ServerEngine):
 def user_options(plan: ServerPlan) -> dict[str, object]:
     name = plan.config.rollout.name
     options = {key.replace("-", "_"): value for key, value in getattr(plan.config.rollout.engine_kwargs, name).items()}
-    if reserved := sorted(options.keys() & APIS[name].RESERVED):
+    if reserved := sorted(options.keys() & set(APIS[name].RESERVED)):
         raise ConfigError(
             f"rollout.engine_kwargs.{name}.{reserved[0]} cannot be set: the run depends on its own value. Remove it; "
             "a server's size is rollout.tensor_model_parallel_size."

@@ -55,8 +55,8 @@ def plan_server(
     share = rollout.gpu_memory_utilization or usable / total - _SPARE_SHARE
     if not 0 < share <= free / total:
         raise ConfigError(
-            f"The learner leaves {usable / total:.0%} of each GPU, and {rollout.name} needs {max(share, _SPARE_SHARE):.0%}"
-            " or more. Offload the learner, use more GPUs, or lower rollout.gpu_memory_utilization if you set it."
+            f"The learner leaves {usable / total:.0%} of each GPU, which is too little for {rollout.name}. Offload the "
+            "learner, use more GPUs, or lower rollout.gpu_memory_utilization if you set it."
         )
     # What transformers keeps as a buffer, an engine may keep as a weight.
     is_trained = (tensor.requires_grad for tensor in module.state_dict(keep_vars=True).values())

@@ -19,8 +19,9 @@ _CONTEXT_MARGIN = 8
 
 class SGLang(Api):
     TITLE, MODULE = "SGLang", "sglang.launch_server"
-    RESERVED = frozenset(
-        ["host", "port", "api_key", "admin_api_key", "config", "dist_init_addr", "model_path", "enable_memory_saver", "tp_size", "tp", "tensor_parallel_size", "dp_size", "data_parallel_size", "pp_size", "pipeline_parallel_size"]
+    RESERVED = (
+        *("host", "port", "api_key", "admin_api_key", "config", "dist_init_addr", "model_path", "enable_memory_saver"),
+        *("tp_size", "tp", "tensor_parallel_size", "dp_size", "data_parallel_size", "pp_size"),
     )
 
     def launch(self, plan: ServerPlan, key: str, scratch: Path) -> tuple[Options, dict[str, str]]:

@@ -23,8 +23,9 @@ _NOT_FINITE = -9999
 
 class Vllm(Api):
     TITLE, MODULE = "vLLM", "vllm.entrypoints.cli.main serve"
-    RESERVED = frozenset(
-        ["host", "port", "uds", "api_key", "middleware", "logprobs_mode", "model", "enable_sleep_mode", "weight_transfer_config", "tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size"]
+    RESERVED = (
+        *("host", "port", "uds", "api_key", "middleware", "model", "logprobs_mode", "enable_sleep_mode"),
+        *("weight_transfer_config", "tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size"),
     )
 
     @staticmethod
