@@ -1,12 +1,15 @@
 import base64
 import os
 import pickle
+import struct
 import subprocess
 import sys
+import zipfile
 
 import datasets
 import numpy as np
 import PIL.Image
+import pyarrow as pa
 import pytest
 
 from tests.tiny_vision import encoded, noise, stock_processor
@@ -39,7 +42,16 @@ def test_every_way_to_hold_an_image_gives_the_same_prompt(load_images, write):
     in_parts = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
     table = datasets.Dataset.from_list([{"prompt": "<image>?", "image": {"bytes": PNG}, "answer": "1"}])
     table.cast_column("image", datasets.Image()).to_parquet("hub/train.parquet")
+    write("folder/a.png", PNG)
+    write("folder/train.jsonl", [row("a.png")])
+    os.mkdir("zipped")  # noqa: PTH102
+    with zipfile.ZipFile("zipped/train.zip", "w") as archive:
+        archive.writestr("a.png", PNG)
+        archive.writestr("metadata.jsonl", '{"file_name": "a.png", "prompt": "<image>?", "answer": "1"}')
     names = [
+        "./folder",
+        "./zipped",
+        write("padded.parquet", [row({"bytes": PNG, "path": None}, {"bytes": None, "path": None})]),
         write("bytes.parquet", [row(PNG)]),
         write("parts.parquet", [row({"bytes": PNG, "path": "gone.png"}, prompt=in_parts)]),
         write("set/paths.jsonl", [row("pictures/a.png")]),
@@ -53,6 +65,25 @@ def test_every_way_to_hold_an_image_gives_the_same_prompt(load_images, write):
         (prompts[0].token_ids, prompts[0].images, PNG)
     }
     assert not any(prompt.extra_info for prompt in prompts)
+
+
+def test_image_parts_may_be_numbered_in_order(load_images, write):
+    def numbered(*indices):
+        parts = [{"type": "image", "index": index, "text": None} for index in indices]
+        return write("a.parquet", [row(PNG, PNG, prompt=[{"role": "user", "content": parts}])])
+
+    assert len(load_images(numbered(0, 1))[0].images) == 2
+    with pytest.raises(DataError, match="row 1: image part 0 has the index 1"):
+        load_images(numbered(1, 0))
+
+
+def test_further_image_columns_reach_the_reward_and_take_no_memory(load_images, write):
+    others = {"image": "images/1.jpg", "mask": encoded(noise(256, 256))}
+    name = write("a.parquet", [{"prompt": "<image>?", "decoded_image": PNG, **others}] * 50)
+    before = pa.total_allocated_bytes()
+    prompts = load_images(name, image_key="decoded_image")
+    assert pa.total_allocated_bytes() - before < len(others["mask"])
+    assert prompts[49].extra_info == others and bytes(prompts[49].images[0].file) == PNG
 
 
 def test_a_prompt_carries_its_file_to_another_process_and_notices_a_change(load_images, write):
@@ -73,7 +104,11 @@ def test_rotation_alpha_palette_and_grey():
     two = PIL.Image.fromarray(np.array([[WHITE, RED]], np.uint8))
     (exif := PIL.Image.Exif())[0x0112] = 6  # a quarter turn clockwise
     assert pixels(two, exif=exif) == pixels(two, "TIFF", exif=exif) == [[WHITE], [RED]]
-    assert np.shape(pixels(two, "JPEG", exif=exif)) == (2, 1, 3)
+    assert np.shape(pixels(two, "JPEG", exif=exif)) == np.shape(pixels(two, "AVIF", exif=exif)) == (2, 1, 3)
+    # The same turn, beside a resolution that is text.
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH HHII HHI4s I", 8, 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
+    assert pixels(two, exif=odd) == [[WHITE], [RED]]
+    assert pixels(two, exif=b"Exif\0\0not a header") == [[WHITE, RED]]
     assert pixels(PIL.Image.fromarray(np.array([[[0, 0, 0, 0], [*RED, 255]]], np.uint8))) == [[WHITE, RED]]
     palette = PIL.Image.frombytes("P", (2, 1), bytes([0, 1]))
     palette.putpalette([0, 0, 0, *RED])
@@ -118,6 +153,8 @@ def test_servers_get_one_placeholder_and_the_scaled_image(load_images, write, fi
         (row(PNG, b"text", prompt="<image><image>"), "image 2 cannot be used: it is not a file of a known type"),
         (row(encoded(PIL.Image.new("1", (9000, 9000)))[:100]), "over the limit of 67,108,864 pixels"),
         (row(encoded(noise(300, 1))), "aspect ratio"),
+        (row(encoded(PIL.Image.new("F", (8, 8), 0.8), "TIFF")), "no set value for white"),
+        (row(encoded(PIL.Image.new("I", (8, 8), 200), "TIFF")), "no set value for white"),
         (row(PNG, PNG), r"1 <image> mark\(s\), and the row has 2 image"),
         (row(), r"1 <image> mark\(s\), and the row has 0 image"),
         (row(PNG, prompt="?"), r"0 <image> mark\(s\), and the row has 1 image"),
@@ -134,6 +171,8 @@ def test_a_bad_row_is_named(load_images, write, bad, message):
 def test_other_refusals(load, load_images, write, files):
     with pytest.raises(DataError, match="line 1: images are not downloaded"):
         load_images(write("a.jsonl", [row("https://example.invalid/a.png")]))
+    with pytest.raises(DataError, match=r"line 1: an image must be bytes.*'url'"):
+        load_images(write("a.jsonl", [row({"url": "a.png"})]))
     with pytest.raises(DataError, match="row 1: the row has images"):
         load(write("a.parquet", [row(PNG)]))
     with pytest.raises(ConfigError, match=r"image_processor_kwargs\.do_image_splitting is not an option"):

@@ -1,11 +1,16 @@
 """A row's images: where their files wait, and how a file becomes upright RGB pixels."""
 
 import base64
+import contextlib
+import functools
 import io
 import json
 import os
+import re
 import tempfile
 import weakref
+import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,25 +25,32 @@ from verl_like.errors import DataError
 
 MAX_FILE_BYTES = 2**28
 # Pillow knows more, but hands some of them to outside programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+# How `datasets` names the images of a zipped folder.
+_IN_ARCHIVE = re.compile(r"zip://(?P<member>.+)::(?P<archive>.+)")
 
 Location = str | list[int]
 """A path, or an offset and a length in the store's own file."""
 
 
-def read_images(cell: Any, folder: Path | None) -> list[bytes | Path]:
-    """`folder` is the data file's. Without one, paths may lead into a cache that does not last, and are read now."""
+def read_images(cell: Any, folder: Path, paths_last: bool) -> list[bytes | Path]:
+    """Relative paths start at `folder`. Files that may not last are read now."""
     if isinstance(cell, str) and cell.startswith("["):
         try:
             cell = json.loads(cell)
         except ValueError as error:
             raise RowError(f"the images look like a list but are not JSON ({error}).") from error
-    return [] if is_blank(cell) else [_read_image(item, folder) for item in (cell if type(cell) is list else [cell])]
+    values = map(_unwrap, cell if type(cell) is list else [cell])
+    return [_read_image(value, folder, paths_last) for value in values if not is_blank(value)]
 
 
-def _read_image(value: Any, folder: Path | None) -> bytes | Path:
-    if isinstance(value, dict):
-        return _read_image(value.get("bytes") or value.get("path") or value.get("image"), folder)
+def _unwrap(value: Any) -> Any:
+    if isinstance(value, dict) and (keys := [key for key in ("bytes", "path", "image") if key in value]):
+        return _unwrap(value[next((key for key in keys if value[key]), keys[0])])
+    return value
+
+
+def _read_image(value: Any, folder: Path, paths_last: bool) -> bytes | Path:
     if isinstance(value, bytes):
         return value
     if not isinstance(value, str):
@@ -48,14 +60,25 @@ def _read_image(value: Any, folder: Path | None) -> bytes | Path:
     try:
         if value.startswith("data:"):
             return base64.b64decode(value.partition(",")[2])
-        path = (folder or Path()).absolute() / os.path.expanduser(value.removeprefix("file://"))  # noqa: PTH111
+        in_archive = _IN_ARCHIVE.fullmatch(value)
+        name = in_archive["archive"] if in_archive else value.removeprefix("file://")
+        path = folder.absolute() / os.path.expanduser(name)  # noqa: PTH111
         if not path.is_file():
-            raise RowError(f"image not found: {path}. A relative path starts at the data file's folder.")
+            raise RowError(f"image not found: {path}. A relative path starts at {folder.absolute()}.")
+        if in_archive:
+            with _open_archive(path, path.stat().st_ctime_ns).open(in_archive["member"]) as member:
+                return member.read(MAX_FILE_BYTES)
         if path.stat().st_size > MAX_FILE_BYTES:
             raise RowError(f"the image {path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Make it smaller.")
-        return path if folder else path.read_bytes()
-    except (OSError, ValueError) as error:
+        return path if paths_last else path.read_bytes()
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise RowError(f"the image {preview(value)} cannot be read: {error!s:.80}.") from error
+
+
+@functools.lru_cache(1)
+def _open_archive(path: Path, version: int) -> zipfile.ZipFile:
+    """Opening reads the list of all its files, which is too much for each of them."""
+    return zipfile.ZipFile(path)
 
 
 class ImageStore:
@@ -112,12 +135,19 @@ def decode(data: bytes) -> PIL.Image.Image:
         image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:  # known from the header alone
             raise PIL.Image.DecompressionBombError
-        PIL.ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # converting 16 bits would clip them, and not scale them
+        image.load()
+        # Cameras write odd tags. Pillow trips over them when it writes them back, after it has turned the image.
+        with contextlib.suppress(Exception):
+            PIL.ImageOps.exif_transpose(image, in_place=True)
+        if image.mode in ("I", "F"):
+            raise RowError("its pixels are floats or signed or 32-bit numbers, with no set value for white")
+        if image.mode.startswith("I;16"):  # converting 16 bits would clip them, and not scale them
             image = image.convert("I").point(lambda value: value / 257)
         if image.has_transparency_data:
             image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+    except RowError:
+        raise
     except PIL.Image.DecompressionBombError:
         raise RowError(f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except PIL.UnidentifiedImageError:

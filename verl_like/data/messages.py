@@ -1,7 +1,9 @@
 """A row's prompt, as text or messages, made into a checked conversation."""
 
+import itertools
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from verl_like.data.columns import RowError, is_blank, offer, preview
@@ -29,7 +31,8 @@ def read_messages(prompt: Any) -> list[Message]:
     if not isinstance(prompt, list):
         raise RowError(f"the prompt must be text or a list of messages, but is {preview(prompt)}.")
 
-    messages = [_read_message(message) for message in prompt]
+    image_indices = itertools.count()
+    messages = [_read_message(message, image_indices) for message in prompt]
     if is_blank(last_user_message(messages)["content"]):
         raise RowError("the user's message is empty. Fill it in or remove the row.")
     if messages[-1]["role"] == "assistant":
@@ -44,13 +47,13 @@ def last_user_message(messages: list[Message]) -> Message:
     raise RowError("the prompt has no message with the role 'user'. Add one.")
 
 
-def _read_message(raw: Any) -> Message:
+def _read_message(raw: Any, image_indices: Iterator[int]) -> Message:
     # Arrow gives each message the keys of all the others, as nulls, and chat templates test for keys.
     message = {key: value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else {}
     if "tool_calls" in message:
         message.setdefault("content", "")
     if isinstance(message.get("content"), list):
-        message["content"] = "".join(map(_read_part, message["content"]))
+        message["content"] = "".join(_read_part(part, image_indices) for part in message["content"])
     if "role" not in message or not isinstance(message.get("content"), str):
         raise RowError(f"each message needs a 'role' and text as its 'content', but one is {preview(raw)}.")
     if message["role"] not in _ROLES:  # Many chat templates leave out such a message without a word.
@@ -58,10 +61,12 @@ def _read_message(raw: Any) -> Message:
     return message
 
 
-def _read_part(part: Any) -> str:
+def _read_part(part: Any, image_indices: Iterator[int]) -> str:
     if isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
         return part["text"]
-    if isinstance(part, dict) and {key: value for key, value in part.items() if value} == {"type": "image"}:
+    if isinstance(part, dict) and part.get("type") == "image" and {*filter(part.get, part)} <= {"type", "index"}:
+        if part.get("index") not in (None, expected := next(image_indices)):
+            raise RowError(f"image part {expected} has the index {part['index']!r}. Put the images in their order.")
         return IMAGE_MARK
     raise RowError(
         f"a message has a part that is not text: {preview(part)}. Write {IMAGE_MARK} where an image belongs, and put "

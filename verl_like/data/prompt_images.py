@@ -43,12 +43,15 @@ class PromptImages:
         config, checked = self._config, []
         if self._processor is None:
             if locations:
-                raise DataError(f"{origin}: the row has images. Use a Qwen2.5-VL, Qwen3-VL or SmolVLM model.")
+                raise DataError(
+                    f"{origin}: the row has images. Use a model of the type qwen2_5_vl, qwen3_vl or idefics3 (SmolVLM)."
+                )
             return []
         if (num_marks := sum(message["content"].count(IMAGE_MARK) for message in messages)) != len(locations):
             raise DataError(
                 f"{origin}: the prompt has {num_marks} {IMAGE_MARK} mark(s), and the row has {len(locations)} "
-                f"image(s) in {config.image_key!r} (data.image_key). Give it one mark for each image."
+                f"image(s) in {config.image_key!r} (data.image_key). Give it one mark for each image; "
+                f'data.prompt_template="{IMAGE_MARK}{{prompt}}" adds one to every row.'
             )
         for number, location in enumerate(locations, start=1):
             try:

@@ -39,6 +39,8 @@ _ROW_SCHEMA = pa.schema(
         "hash": pa.uint64(),
     }
 )
+# Further columns may hold images too, such as masks. What is longer waits on disk.
+_MAX_HELD_BYTES = 4096
 _encode_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
@@ -91,7 +93,10 @@ class PromptSet:
 
     def __getitem__(self, index: int) -> Prompt:
         row, conversation = int(self._row_indices[index]), int(self._token_indices[index])
-        truth, data_source, extra_info, names_source = pickle.loads(self._rows.table["reward_inputs"][row].as_py())
+        inputs = pickle.loads(self._rows.table["reward_inputs"][row].as_py())
+        if isinstance(inputs, list):  # a place in the store
+            inputs = pickle.loads(self._images.store.read(inputs))
+        truth, data_source, extra_info, names_source = inputs
         token_ids, images = self._images.expand(
             self._tokens["token_ids"][conversation].values.to_pylist(), self._tokens["images"][conversation].as_py()
         )
@@ -170,7 +175,9 @@ def _read(sources: list[Source], store: ImageStore, config: DataConfig, key: str
                     f"{source.location} {number}: the prompt has half of a Unicode surrogate pair. Remove it."
                 ) from None
             content_hash = xxhash.xxh3_64_intdigest(ascii((truth, data_source)).encode())
-            yield source_index, number, conversation, pickle.dumps((truth, data_source, *rest)), content_hash
+            if len(inputs := pickle.dumps((truth, data_source, *rest))) > _MAX_HELD_BYTES:
+                inputs = pickle.dumps(store.add(inputs))
+            yield source_index, number, conversation, inputs, content_hash
         if number is None:
             raise DataError(f"{key}: {source.name} has no rows. Add some, or take it off the list.")
 

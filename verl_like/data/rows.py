@@ -64,7 +64,7 @@ class _Layout:
     def __init__(self, names: tuple[str, ...], config: DataConfig, source: Source, first_number: int) -> None:
         self.first_origin = f"{source.location} {first_number}"
         self._config = config
-        self._default_data_source = source.data_source
+        self._source = source
         self._prompt = require_path(names, config.prompt_key, "data.prompt_key")
         if config.answer_key is None:
             self._truths = [path for key in _DEFAULT_ANSWER_KEYS if (path := find_path(names, key))]
@@ -72,8 +72,10 @@ class _Layout:
             self._truths = [require_path(names, config.answer_key, "data.answer_key")]
         self._data_source = find_path(names, config.reward_fn_key)
         self._extra_info = find_column(names, "extra_info")
-        self._images, self._folder = find_path(names, config.image_key) or find_path(names, "image"), source.folder
-        media = (find_column(names, name) for name in _MEDIA_COLUMNS)
+        self._images = (named := find_path(names, config.image_key)) or find_path(names, "image")
+        # Beside a column that the user chose, `image` is often just a file name.
+        is_chosen = named and config.image_key != "images"
+        media = (find_column(names, name) for name in (("videos",) if is_chosen else _MEDIA_COLUMNS))
         self._media = [column for column in media if column and (column,) != self._images]
         self._fields = _template_fields(config.prompt_template, names, self._prompt)
 
@@ -92,12 +94,13 @@ class _Layout:
                 raise RowError(
                     f"{column!r} is not empty. Images come from data.image_key alone; videos are not supported."
                 )
-        images = read_images(value_at(row, self._images), self._folder) if self._images else []
+        cell = value_at(row, self._images) if self._images else None
+        images = read_images(cell, self._source.folder, self._source.paths_last)
         extra_info = {name: row[name] for name in self._others}
         if self._extra_info:
             extra_info.update(as_object(row[self._extra_info], self._extra_info))
         named_source = value_at(row, self._data_source) if self._data_source else None
-        data_source = self._default_data_source if is_blank(named_source) else str(named_source).strip()
+        data_source = self._source.data_source if is_blank(named_source) else str(named_source).strip()
         return Example(
             self._read_conversation(row),
             images,

@@ -29,8 +29,10 @@ class Source:
     """For rows that name none."""
     rows: files.NumberedRows
     """Read on demand, once."""
-    folder: Path | None = None
-    """Of a file: where the relative paths in its rows start."""
+    folder: Path = Path()
+    """Where the relative paths in its rows start."""
+    paths_last: bool = True
+    """Those of a data set may lead into a cache that goes once the rows are read."""
 
     @property
     def location(self) -> str:
@@ -56,12 +58,13 @@ def open_source(entry: str, key: str, prompt_key: str) -> Source:
 
     path = _local_path(name)
     if path.is_dir():
-        return Source(entry, "row", path.resolve().name, read_dataset(str(path.resolve()), config, choose_split))
+        rows = read_dataset(str(path.resolve()), config, choose_split)
+        return Source(entry, "row", path.resolve().name, rows, path, paths_last=False)
     if path.is_file():
         raise DataError(f"{key}: {name} is a file, so it has no configs or splits. Remove {entry[len(name) :]!r}.")
     # A mistyped path must not be sent to the hub. A file extension or an existing folder gives one away.
     if _HUB_NAME.fullmatch(name) and not _FILE_EXTENSION.search(entry) and not path.parent.is_dir():
-        return Source(entry, "row", path.name, read_dataset(name, config, choose_split))
+        return Source(entry, "row", path.name, read_dataset(name, config, choose_split), paths_last=False)
     raise DataError(f"{key}: file not found: {path.absolute()}.{_suggest_path(path.absolute())}")
 
 
