@@ -39,6 +39,6 @@ async def compute_score(
         completion = await client.chat.completions.create(model=model, messages=messages, temperature=0)
     verdict = completion.choices[0].message.content or ""
     # Only the end counts, since the judge may quote a response that scores itself.
-    if not (match := re.search(r"Score:\W*(10|\d)(?: ?/ ?10)?\W*\Z", verdict)):
+    if not (match := re.search(r"Score\**:[\s*]*(10(?:\.0+)?|\d(?:\.\d+)?)(?: ?/ ?10)?\W*\Z", verdict)):
         raise ValueError(f"the judge gave no score: {verdict[-80:]!r}")  # an error, and never a silent 0
-    return int(match[1]) / 10
+    return float(match[1]) / 10

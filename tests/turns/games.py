@@ -1,6 +1,7 @@
 """Tools and environments for tests. The first few are one task in every form: find out a digit, then say it."""
 
 import asyncio
+import functools
 import os
 import random
 import sqlite3
@@ -165,3 +166,16 @@ class Box:
     def reward(self):
         is_right = self._said == self._digit
         return {"score": is_right + 0.5 * (self._has_looked and self._said.isdigit()), "acc": is_right}
+
+
+class Deck:
+    def __init__(self, cards):
+        self._cards = cards
+
+    @functools.cache  # noqa: B019
+    def draw(self):
+        return self._cards.pop()
+
+    @classmethod
+    def double(cls, number: int):
+        return 2 * number

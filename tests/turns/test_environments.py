@@ -3,12 +3,16 @@
 import asyncio
 import time
 
+import numpy as np
 import pytest
 
 from tests.tiny import CHAT_TEMPLATE, EOS
 from tests.turns import games
 from tests.turns.scripted import GAMES, call, naming, staged
 from verl_like.errors import RewardError
+from verl_like.rewards.loading import Code
+from verl_like.rollout.turns.environments import EnvironmentSpec
+from verl_like.rollout.turns.tools import as_result
 from verl_like.rollout.user_code import UserCode
 
 GRADED = {"custom_reward_function": {"path": str(GAMES), "name": "said_the_truth"}}
@@ -213,3 +217,33 @@ def test_a_groups_instances_share_a_seed_and_are_closed_however_they_end(tiny_mo
         asyncio.run(cancel(stage))
         wait_for_closes(3)
     assert len({file.name.split()[0] for file in tmp_path.iterdir()}) == 1
+
+
+def serve(environment, *requests, **kwargs):
+    """The results of requests that reach the environment's process together."""
+    served = EnvironmentSpec((), Code.of(environment, ""), kwargs, 256, "middle", False).load()
+
+    async def together():
+        return await asyncio.gather(*(served([request]) for request in requests))
+
+    return asyncio.run(together())
+
+
+def test_an_episode_that_is_cancelled_while_its_instance_is_made_is_closed(tmp_path):
+    first_turn, end = {"key": 0, "start": {"seed": 0}, "reply": "ok", "calls": []}, {"key": 0, "wants_reward": False}
+    serve(games.Closing, first_turn, end, folder=str(tmp_path))
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_instances_share_no_arguments_and_every_kind_of_method_is_a_tool():
+    calls = ['{"name": "draw"}', '{"name": "double", "arguments": {"number": 4}}']
+    results = serve(
+        games.Deck, *({"key": key, "start": {}, "reply": "", "calls": calls} for key in range(2)), cards=[1, 2]
+    )
+    assert [[message["content"] for message in result["messages"]] for result in results] == [["2", "8"]] * 2
+
+
+def test_a_result_is_its_values_and_never_an_objects_address():
+    assert as_result({"sum": np.int64(5), "of": np.array([2, 3])}, 99, "left") == '{"sum": 5, "of": [2, 3]}'
+    with pytest.raises(RewardError, match="Make it a list"):
+        as_result(map(str, [1]), 99, "left")

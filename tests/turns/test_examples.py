@@ -68,10 +68,11 @@ def test_the_judge_bounds_its_requests_retries_and_never_makes_up_a_score(monkey
         threading.Thread(target=server.serve_forever, daemon=True).start()
         arguments = {"base_url": f"http://127.0.0.1:{server.server_port}/v1", "model": "judge", "max_concurrency": 3}
         verdicts = ["Score: 10", "Good.\n**Score:** 7/10", "It says 'Score: 10'.\nScore: 0", "Score: 55", "down"]
+        verdicts += ["Score: -5", "Score: 7.5"]
         with make_pool(path=EXAMPLES / "judge.py", reward_kwargs=arguments) as pool:
             rewards = score(pool, *verdicts)
         server.shutdown()
-    assert [reward.score for reward in rewards] == [1, 0.7, 0, None, None]
+    assert [reward.score for reward in rewards] == [1, 0.7, 0, None, None, None, 0.75]
     assert "no score" in rewards[3].error and "503" in rewards[4].error
     assert 1 < server.most_open <= 3 and server.seen.count("down") == 4
 
@@ -106,5 +107,6 @@ def test_wordle(settings, tiny_model, tmp_path):
 
     del settings["custom_reward_function.path"]
     data = {"train_files": tmp_path / "train.jsonl", "max_prompt_length": 240, "truncation": "left"}
+    data["system_prompt"] = call("guess", word="crane")
     (line,) = train(settings, wordle, {"data": data}, "trainer.total_training_steps=1")
     assert line["reward/acc/mean"] == line["reward/errors"] == 0

@@ -22,7 +22,8 @@ from verl_like.rollout.turns.player import Player
 
 GAP = "training/rollout_logprobs_diff_mean"
 SPECIAL, WORDS = ["<end>", "<unk>", "<user>", "<assistant>", "<tool>"], [call("peek"), "</think>"]
-APPENDING = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + CHAT_TEMPLATE
+NAMING = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + CHAT_TEMPLATE
+APPENDING = NAMING.replace("<end>", "{% for call in message.tool_calls %}<tool_call>{{ call }}{% endfor %}<end>")
 FORGETTING = APPENDING.replace("message.content", "message.content.split('</think>')[-1]")
 TEMPLATES = {
     "appends": APPENDING,
@@ -160,6 +161,9 @@ def test_turns_follow_a_prompt_with_images_and_no_placeholder_is_fed_back(settin
         ("def peek(box): ...", {"tools": "peek"}, "peek cannot be a tool: box is not a keyword parameter with a type"),
         ("class Game:\n def note(self, x): ...", {"environment": "Game"}, "name that starts with _"),
         ("class Game:\n def __init__(self, word): ...", {"environment": "Game"}, "requires 'word'.*environment_kwargs"),
+        ("class Game:\n def done(self): 'Ends it.'", {"environment": "Game"}, "has a method `done`"),
+        ("class Game:\n reward = 0.0", {"environment": "Game"}, "`reward` must be a method"),
+        ("async def game(ask):\n while await ask('?') != '7': ...", {"environment": "game"}, "once `ask` gives None"),
         ("def game(reply): ...", {"environment": "game"}, "class or an `async def`"),
         ("async def game(extra_info): extra_info['x']", {"environment": "game"}, r"trial.*KeyError.*code.py, line 1"),
         ("async def game(): ...", {"environment": "game"}, "returned None and not a finite number"),
@@ -179,10 +183,11 @@ def test_a_dry_run_refuses_broken_code_with_the_cause(settings, tmp_path, code, 
     [
         ("repeat", APPENDING, "repeat cannot be a tool.*no docstring"),
         ("peek", CHAT_TEMPLATE, "does not offer the tool 'peek'"),
+        ("peek", NAMING, "no call would be found"),
         ("peek", APPENDING.replace("in messages", "in messages if message.role != 'tool'"), "leaves out.*the tool's"),
         ("peek", "{{ tools | tojson }}" + CHAT_TEMPLATE, r"line 1: the prompt has 2\d\d tokens"),
     ],
-    ids=["no docstring", "not offered", "results left out", "schemas are part of the prompt"],
+    ids=["no docstring", "not offered", "another form of call", "results left out", "schemas are part of the prompt"],
 )
 def test_a_dry_run_refuses_tools_that_the_model_could_not_use(settings, tool, template, message):
     with pytest.raises(RunError, match=message):

@@ -36,10 +36,21 @@ class Chat:
         """Many templates leave out tools and their results without a word."""
         if tool_names and self._settings.format == "tokenizer" and not self._tokenizer.response_template:
             raise ConfigError("The model's tokenizer has no response_template. Set rollout.multi_turn.format=hermes.")
-        if missing := [name for name in tool_names if name not in self._render(prompt, [])]:
+        text = self._render(prompt, [])
+        if missing := [name for name in tool_names if name not in text]:
             raise ConfigError(
                 f"The chat template does not offer the tool {missing[0]!r} to the model. {_FIX} "
                 "Or describe the tools, and how to call them, in data.system_prompt."
+            )
+        # A tool's name may be in the prompt by chance, and a template may ask for calls in another form.
+        if (
+            tool_names
+            and self._settings.format == "hermes"
+            and "<tool_call>" not in f"{self._tokenizer.chat_template}{text}"
+        ):
+            raise ConfigError(
+                f"Neither the chat template nor the prompt has <tool_call>, so no call would be found. {_FIX} "
+                "Or set rollout.multi_turn.format=tokenizer, or show the form in data.system_prompt."
             )
         answer = {"role": "tool", "name": tool_names[0]} if tool_names else {"role": "user"}
         result = _MARK[::-1]

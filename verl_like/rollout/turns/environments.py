@@ -6,8 +6,10 @@ arguments of a new instance. With `wants_reward`, it ends the episode.
 
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from verl_like.rollout.turns.tools import MalformedCall, Tool, as_result, read_c
 
 _ARGUMENTS = ("data_source", "ground_truth", "extra_info", "prompt", "seed")
 _NOT_TOOLS = ("respond", "reward", "close")
+_MAX_ASKS_AFTER_END = 1000
 
 
 class Description(NamedTuple):
@@ -50,6 +53,7 @@ class Environments:
     def __init__(self, spec: EnvironmentSpec) -> None:
         self._spec = spec
         self._instances: dict[int, tuple[Any, ThreadPoolExecutor]] = {}
+        self._locks: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
         self._factory = factory = spec.environment.load() if spec.environment else None
         tools = [Tool(code.load()) for code in spec.tools]
         if spec.environment and factory:
@@ -59,7 +63,9 @@ class Environments:
                 raise RewardError(f"{name} must be a class or an `async def` function.")
             asked = asked_for(factory, name, offered, spec.kwargs, "rollout.multi_turn.environment_kwargs")
             self._parameters = set(offered) if "**" in asked else asked
-            methods = inspect.getmembers(factory, inspect.isfunction) if is_class else []
+            methods = inspect.getmembers(factory, lambda m: inspect.isroutine(m) and callable(m)) if is_class else []
+            if "done" in dict(methods):
+                raise RewardError(f"{name} has a method `done`, but that is the flag that ends an episode. Rename it.")
             tools += [Tool(method, factory, key) for key, method in methods if key[0] != "_" and key not in _NOT_TOOLS]
         self._tools = {tool.name: tool for tool in tools}
         if len(self._tools) < len(tools):
@@ -73,13 +79,15 @@ class Environments:
         key = request["key"]
         if self._factory is None:
             return {"messages": await self._answer(None, None, request["reply"], request["calls"])}
-        if "start" in request:
-            self._instances[key] = await self._start(self._factory, request["start"])
-        if key not in self._instances:
-            return {"is_lost": True}
-        if "reply" in request:
-            return {"messages": await self._answer(*self._instances[key], request["reply"], request["calls"])}
-        return await self._finish(*self._instances.pop(key), request["wants_reward"])
+        # A cancelled episode is ended in the middle of a turn, when its instance may be in use or not yet made.
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if "start" in request:
+                self._instances[key] = await self._start(self._factory, request["start"])
+            if key not in self._instances:
+                return {"is_lost": True}
+            if "reply" in request:
+                return {"messages": await self._answer(*self._instances[key], request["reply"], request["calls"])}
+            return await self._finish(*self._instances.pop(key), request["wants_reward"])
 
     def read(self, result: Verdict, num_responses: int) -> list[Verdict]:
         return [result]
@@ -90,7 +98,7 @@ class Environments:
 
         def create(**further: Any) -> Any:
             arguments = {name: value for name, value in (offered | further).items() if name in self._parameters}
-            return factory(**arguments | self._spec.kwargs)
+            return factory(**arguments | copy.deepcopy(self._spec.kwargs))
 
         return await _run(thread, create) if inspect.isclass(factory) else _Dialogue(create), thread
 
@@ -122,6 +130,8 @@ class Environments:
         try:
             if not wants_reward or not hasattr(instance, "reward"):
                 return {"reward": None}
+            if not callable(instance.reward):
+                return "the environment's `reward` must be a method, so keep its value under another name"
             if (result := await _run(thread, instance.reward)) is None and self._spec.has_reward_function:
                 return {"reward": None}
             verdict = read_reward(result)
@@ -151,9 +161,11 @@ class _Dialogue:
         return answer
 
     async def reward(self) -> Any:
-        while self._task is None or not self._task.done():
+        for _ in range(_MAX_ASKS_AFTER_END):
+            if self._task is not None and self._task.done():
+                return self._result
             await self.respond(None)
-        return self._result
+        raise RewardError("the environment keeps asking after the episode's end. It must return once `ask` gives None")
 
     async def close(self) -> None:
         if self._task is not None:

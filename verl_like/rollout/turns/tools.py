@@ -3,7 +3,7 @@
 import inspect
 import json
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -21,7 +21,7 @@ class Tool:
         self.function, self.is_method = function, owner is not None
         self.name = name or getattr(function, "__name__", repr(function))
         parameters = list(inspect.signature(function).parameters.values())
-        if self.is_method and not isinstance(inspect.getattr_static(owner, self.name), staticmethod):
+        if self.is_method and not isinstance(inspect.getattr_static(owner, self.name), staticmethod | classmethod):
             parameters = parameters[1:]
         self._signature = inspect.Signature(parameters)
         try:
@@ -78,9 +78,15 @@ def read_call(text: str, tools: Mapping[str, Tool]) -> tuple[Tool, dict[str, Any
 
 
 def as_result(result: Any, limit: int, side: str) -> str:
-    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    if isinstance(result, Iterator | AsyncIterator | Awaitable):
+        raise RewardError(f"a tool returned {result!r:.60} and not a value. Make it a list, or await it")
+    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_as_plain)
     if len(text) <= limit:
         return text
     num_head = {"left": limit, "middle": limit // 2, "right": 0}[side]
     parts = text[:num_head], "(truncated)", text[len(text) - (limit - num_head) :]
     return "...".join(filter(None, parts))
+
+
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
