@@ -64,7 +64,7 @@ def load_config(
 
 def with_target(config: Config, name: str, folders: Sequence[Path] = (BUILT_IN,)) -> Config:
     """Takes from `hardware/<name>.yaml` all that the user left unset."""
-    tree = config.model_dump() | {"hardware": name}
+    tree: dict[str, Any] = config.model_dump() | {"hardware": name}
     with _explained():
         for key, value in _items(_compose(DEFAULT_CONFIG_NAME, folders, [f"hardware={name}"])):
             if key != "hardware" and key not in config.origin.keys:
