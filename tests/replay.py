@@ -90,6 +90,8 @@ class Replay:
         split=1,
         megatron=None,
         engine_noise=0.0,
+        device="cpu",
+        takes_turns=False,
     ):
         base = {"model.path": path, "data.max_prompt_length": 16, "data.max_response_length": MAX_RESPONSE}
         self.config = config = load_config([base | {"actor.optim.lr": 2e-3}, *overrides])
@@ -103,9 +105,11 @@ class Replay:
             sharding=sharding,
             sequence_parallel_size=megatron.context if megatron else split,
             megatron=megatron,
+            takes_turns=takes_turns,
+            optimizer_offload=takes_turns,
         )
         self.files = read_model_files(config.model)
-        self.learner = load_learner(config, self.files, plan, torch.device("cpu"))
+        self.learner = load_learner(config, self.files, plan, torch.device(device))
         self.worker = TrainingWorker(self.learner, config)
         self.consumer = Consumer(OneRank(self.worker), config, dtype, 100, config.algorithm.kl_ctrl.kl_coef)
 
@@ -114,7 +118,7 @@ class Replay:
         for shards in by_name(self.learner.policy.masters).values():
             noise = 0.02 * torch.randn(shards[0].whole_shape, generator=generator)
             for shard in shards:
-                shard.tensor.add_(noise[shard.index])
+                shard.tensor.add_(noise[shard.index].to(shard.tensor))
         self.learner.policy.masters_changed()
         self.start = self.whole()
 
@@ -136,7 +140,11 @@ class Replay:
     def whole(self, part=lambda master: master):
         """The master weights, or a part of each, put together from all ranks."""
         masters = by_name(self.learner.policy.masters)
-        own = [(name, shard.index, part(shard.tensor).clone()) for name, shards in masters.items() for shard in shards]
+        own = [
+            (name, shard.index, part(shard.tensor).to("cpu", copy=True))
+            for name, shards in masters.items()
+            for shard in shards
+        ]
         whole = {name: torch.zeros(shards[0].whole_shape) for name, shards in masters.items()}
         for name, index, block in (item for rank in from_all_ranks(own) for item in rank):
             whole[name][index] = block

@@ -12,7 +12,9 @@ from tests.oracle import Oracle, relative_error
 from tests.replay import Replay, assert_equals_oracle, random_groups
 from tests.tiny import FAMILIES, UNSHARED_FAMILIES
 from verl_like.errors import RunError
+from verl_like.learner.state_files import write_state
 from verl_like.records import Reward
+from verl_like.storage import Folder
 
 AGGREGATIONS = ["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 OFF_POLICY = [
@@ -164,6 +166,27 @@ def test_bfloat16_computes_on_float32_masters(tiny_model, lora):
     assert torch.cat([change.flatten() for change in replay.change().values()]).ne(0).float().mean() > 0.9
     masters = replay.whole()
     assert all(torch.equal(weight, masters[name].bfloat16()) for name, weight in replay.learner.weights())
+
+
+def test_pure_bfloat16_keeps_steps_that_rounding_would_lose_and_resumes_exactly(tiny_model, tmp_path):
+    pure = tiny_model(), "actor.optim.lr=2e-5", "model.master_dtype=bfloat16"
+    replay, resumed = (Replay(*pure, dtype="bfloat16") for _ in range(2))
+    replay.run()
+    assert {shard.tensor.dtype for key, shard in replay.learner.state().items() if "step" not in key} == {
+        torch.bfloat16
+    }
+    # Adam's first step is the rate against the gradient's sign, which is 1/50 of the spacing of most weights.
+    gradient, change = replay.updates[0][1], replay.change()
+    along = torch.cat([(change[name] * -gradient[name].sign())[gradient[name] != 0] for name in change])
+    assert along.mean() == pytest.approx(2e-5, rel=0.2) and along.eq(0).float().mean() > 0.8
+
+    resumed.learner.load(folder := Folder(str(tmp_path)), list(write_state(folder, 0, replay.learner.state())))
+    for own in (replay, resumed):
+        own.run()
+    assert all(torch.equal(s.tensor, resumed.learner.state()[key].tensor) for key, s in replay.learner.state().items())
+    replay.learner.export(tmp_path / "final")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "final").state_dict()
+    assert all(torch.equal(exported[name], weight) for name, weight in replay.learner.weights())
 
 
 def test_non_finite_gradients_skip_the_update_and_several_stop_the_run(tiny_model):

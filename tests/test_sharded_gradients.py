@@ -43,7 +43,7 @@ def on_rank(rank, size, store, models, layouts):
         skipping.run()
         assert relative_error(skipping.change(), skipping.change(skipping.oracle.train(skipping.mini_batches))) < 1e-3
 
-        for lora in ([], [LORA]):
+        for lora in ([], [LORA], ["model.master_dtype=bfloat16"]):
             mixed = Replay(path, *lora, dtype="bfloat16", **layout)
             mixed.run()
             weights, gradient = mixed.updates[0]

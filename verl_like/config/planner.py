@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from verl_like.config.schema import Config
@@ -10,8 +10,11 @@ from verl_like.errors import ConfigError
 
 GIB = 2**30
 USABLE_SHARE = 0.85
+# One GPU has no communication buffers, and with the embedded engine its allocator hardly fragments.
+USABLE_SHARE_ALONE = 0.9
 # Past this share of a device, what is always there leaves too little for packs and K/V.
 CROWDED_SHARE = 0.7
+PURE_BFLOAT16_ADVICE = ", or with model.master_dtype=bfloat16"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class ModelShape:
     """The width of one expert."""
     tower_activations: tuple[int, int] = (0, 0)
     """Values that a trained vision tower keeps for an image token: as it is, and with recomputation."""
+    has_head_norms: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,14 @@ class MemoryPlan:
     sequence_parallel_size: int = 1
     """A pack has this many devices' budgets. Under Megatron, it is the context-parallel size."""
     megatron: MegatronSplit | None = None
+    takes_turns: bool = False
+    """The reference is on the device only while it scores. Without sharding, so are gradients only in an update."""
+    optimizer_offload: bool = False
+    """Of a learner that is not distributed."""
+    kv_tokens: int | None = None
+    """The room for pages of K/V."""
+    image_cost: float = 0
+    """What an image's token takes of the budget besides 1, for a trained tower's activations."""
 
     @property
     def is_distributed(self) -> bool:
@@ -117,7 +129,9 @@ class _Limits:
     num_seqs: int
 
 
-_LIMITS = {"cpu": _Limits(768, 2**24, 128), "cuda": _Limits(16384, 2**28, 1024)}
+_LIMITS = {"cpu": _Limits(768, 2**24, 128), "cuda": _Limits(16384, 2**30, 1024)}
+# Below this many tokens a pack, a GPU loses more than recomputation costs.
+SMALL_PACK_TOKENS = 4096
 
 
 def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_prompt: int) -> MemoryPlan:
@@ -125,45 +139,74 @@ def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_promp
     if dtype == "auto":
         dtype = "bfloat16" if device.has_bfloat16 else "float32"
     sizes, limits = _Sizes(config, shape, layout, 4 if dtype == "float32" else 2), _LIMITS[device.type]
-    longest, usable = longest_prompt + config.data.max_response_length, int(device.memory_bytes * USABLE_SHARE)
+    longest = longest_prompt + config.data.max_response_length
     megatron = _plan_megatron(sizes, longest) if config.actor.uses_megatron else None
-    sharding = None if megatron else _plan_sharding(sizes)
+    sizes = sizes if megatron or device.type == "cpu" else _plan_turns(sizes, longest)
+    sharding, usable = None if megatron else _plan_sharding(sizes), sizes.usable
     resident = sizes.resident_in_megatron(megatron) if megatron else sizes.resident(sharding)
     if resident > device.memory_bytes:
         lora = "" if config.model.uses_lora or megatron else ", or train with LoRA, such as model.lora_rank=16"
+        lora += "" if config.model.uses_lora or config.model.is_pure_bfloat16 or megatron else PURE_BFLOAT16_ADVICE
         section = "megatron" if megatron else "fsdp_config"
         raise ConfigError(
             f"Weights and optimizer state take {resident / GIB:.1f} GiB a device, and each has "
             f"{device.memory_bytes / GIB:.1f}. Use more devices or actor.{section}.param_offload=true{lora}."
         )
-    free = max(usable - resident, 0)
+    free = max(usable - resident - sizes.graph_memory, 0)
 
-    chunk_tokens = max(min(limits.head_chunk_logits, free // 64) // shape.vocabulary_size, 16)
-    head = (sizes.width if device.type == "cpu" else 16) * chunk_tokens * shape.vocabulary_size
+    is_fused = sizes.has_kernels and not (megatron and megatron.tensor > 1)
+    chunk_tokens, head = sizes.head(free, is_fused)
     devices_needed = longest * sizes.activations(recompute=True) / max(free - head, 1)
     split = megatron.context if megatron else _plan_sequence_split(sizes, devices_needed)
     longest = math.ceil(longest / split)
     # With room for the longest sequence twice over, repeating prompts costs little.
     wanted = config.actor.ppo_max_token_len_per_gpu or max(limits.pack_tokens, 2 * longest)
+    # Where packs are few and large, their images are counted. Elsewhere, any token may be an image's.
+    counts_images = sizes.has_kernels and split == 1 and not megatron and not config.actor.ppo_max_token_len_per_gpu
+    is_compiled = split == 1 and not megatron
+
+    def pack_sizes(recompute: bool) -> tuple[int, float, int]:
+        """The bytes of a token, the cost of an image's, and the budget that the longest sequence takes."""
+        tower = sizes.width * shape.tower_activations[recompute] * counts_images
+        per_token = sizes.activations(recompute, megatron, is_compiled) - tower
+        return per_token, tower / per_token, longest + int(longest_prompt * tower / per_token)
+
     recompute = config.model.enable_gradient_checkpointing
     if recompute is None:
-        recompute = (free - head) // sizes.activations(False, megatron) < max(longest, wanted // 8)
-    per_token = sizes.activations(recompute, megatron)
-    budget = config.actor.ppo_max_token_len_per_gpu or max(min(wanted, (free - head) // per_token), longest)
+        per_token, _, least = pack_sizes(False)
+        small = min(wanted, SMALL_PACK_TOKENS) if sizes.has_kernels else wanted // 8
+        recompute = (free - head) // per_token < max(least, small)
+    per_token, image_cost, least = pack_sizes(recompute)
+    budget = config.actor.ppo_max_token_len_per_gpu or max(min(wanted, (free - head) // per_token), least)
 
-    # K/V is sized for responses that all reach the limit, and grows by half at a time.
-    sharers = min(config.rollout.n, config.rollout.val_kwargs.n) if config.data.val_files else config.rollout.n
-    kv_tokens = longest_prompt / sharers + 1.5 * config.data.max_response_length
-    per_seq = int(kv_tokens * 2 * shape.kv_size * shape.num_layers * sizes.width) + 12 * shape.vocabulary_size
-    engine_resident = sizes.engine_weights + (0 if layout.num_engines else resident - sizes.engine_in_training)
-    num_seqs = config.rollout.max_num_seqs or max(min(limits.num_seqs, (usable - engine_resident) // per_seq), 1)
-    if sizes.uses_servers:  # which page their K/V
-        _check_server_split(sizes, engine_resident)
-        num_seqs, per_seq = config.rollout.max_num_seqs or limits.num_seqs, 0
-    rows = num_seqs if config.data.val_files else min(num_seqs, config.step_size * config.rollout.n)
-    generating = engine_resident + rows * per_seq
+    engine_resident = sizes.engine_weights
+    if not layout.num_engines:
+        engine_resident += resident - sizes.engine_in_training - (0 if sharding else sizes.idle_gradients)
+    num_seqs, kv_tokens, generating = _plan_engine(sizes, engine_resident, longest_prompt, budget)
     peak = max(resident + head + budget * per_token, generating)
-    return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak, sharding, split, megatron)
+    layout_parts = sharding, split, megatron, sizes.takes_turns, sizes.offloads_moments
+    return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak, *layout_parts, kv_tokens, image_cost)
+
+
+def _plan_engine(sizes: "_Sizes", resident: int, longest_prompt: int, budget: int) -> tuple[int, int | None, int]:
+    """Rows decoded at once, the room for pages, and the peak if every response reaches the limit."""
+    config, shape, most = sizes.config, sizes.shape, _LIMITS[sizes.layout.device.type].num_seqs
+    if sizes.uses_servers:  # which page their K/V
+        _check_server_split(sizes, resident)
+        return config.rollout.max_num_seqs or most, None, resident
+    sharers = min(config.rollout.n, config.rollout.val_kwargs.n) if config.data.val_files else config.rollout.n
+    prompt, response = longest_prompt / sharers, config.data.max_response_length
+    per_token = 2 * shape.kv_size * shape.num_layers * sizes.width
+    if not sizes.has_kernels:  # K/V is dense, and grows by half at a time
+        per_seq = int((prompt + 1.5 * response) * per_token) + 12 * shape.vocabulary_size
+        num_seqs = config.rollout.max_num_seqs or max(min(most, (sizes.usable - resident) // per_seq), 1)
+        return num_seqs, None, resident + min(num_seqs, sizes.most_rows) * per_seq
+    resident += sizes.graph_memory + budget * sizes.layer(is_lean=True)  # the last is a prefill's
+    kv_tokens = max((sizes.usable - resident) // per_token, longest_prompt + response)
+    # Most responses end well before the limit, and the engine sends rows back if they do not.
+    num_seqs = config.rollout.max_num_seqs or max(min(most, int(kv_tokens / (prompt + response / 4))), 1)
+    held = min(kv_tokens, int(min(num_seqs, sizes.most_rows) * (prompt + response)))
+    return num_seqs, kv_tokens, resident + held * per_token
 
 
 @dataclass(frozen=True)
@@ -174,6 +217,38 @@ class _Sizes:
     shape: ModelShape
     layout: Layout
     width: int
+    takes_turns: bool = False
+    offloads_moments: bool = False
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.layout.device.type != "cpu" and self.width == 2
+
+    @property
+    def usable(self) -> int:
+        is_alone = self.has_kernels and not (self.engine_weights or self.config.actor.uses_megatron)
+        return int(self.layout.device.memory_bytes * (USABLE_SHARE_ALONE if is_alone else USABLE_SHARE))
+
+    @property
+    def master_width(self) -> int:
+        return 2 if self.config.model.is_pure_bfloat16 else 4
+
+    @property
+    def idle_gradients(self) -> int:
+        """What is free outside an update."""
+        return self.takes_turns * self.shape.num_trainable * self.master_width
+
+    @property
+    def most_rows(self) -> int:
+        config = self.config
+        most = config.rollout.max_num_seqs or _LIMITS[self.layout.device.type].num_seqs
+        return most if config.data.val_files else min(most, config.step_size * config.rollout.n)
+
+    @property
+    def graph_memory(self) -> int:
+        """The logits and probabilities of a decode step, which its CUDA graph keeps while the engine sleeps."""
+        is_embedded = self.has_kernels and not (self.uses_servers or self.config.rollout.servers)
+        return is_embedded * self.most_rows * 12 * self.shape.vocabulary_size
 
     @property
     def weights(self) -> int:
@@ -198,12 +273,15 @@ class _Sizes:
         return 0 if is_away else self.engine_weights
 
     def resident(self, sharding: Sharding | None) -> int:
-        """Frozen weights in the compute type, and in float32 the masters, gradients and Adam's two moments."""
+        """Frozen weights in the compute type, and in the masters' type those, gradients and Adam's two moments."""
         shape, has_reference = self.shape, self.config.needs_reference and not self.config.model.uses_lora
-        frozen = (shape.num_parameters - shape.num_trainable) * self.width + has_reference * self.weights
+        frozen, reference = (shape.num_parameters - shape.num_trainable) * self.width, has_reference * self.weights
+        trained = shape.num_trainable * self.master_width
         if sharding is None:
-            return frozen + shape.num_trainable * (16 if self.width == 4 else 18) + self.engine_in_training
-        state = frozen + shape.num_trainable * (8 if sharding.optimizer_offload else 16)
+            copy = shape.num_trainable * self.width * (self.width != self.master_width)
+            in_turn = max(trained, reference) if self.takes_turns else trained + reference
+            return frozen + copy + trained * (1 if self.offloads_moments else 3) + in_turn + self.engine_in_training
+        state = frozen + (0 if self.takes_turns else reference) + trained * (2 if sharding.optimizer_offload else 4)
         # The embedding, the head and two layers are whole at a time, with their gradients.
         gathered = (
             4 * self.width * (shape.vocabulary_size * shape.hidden_size + shape.num_parameters // shape.num_layers)
@@ -225,15 +303,32 @@ class _Sizes:
             part * per_weight // split.pipeline + shape.num_trainable * per_master // devices + self.engine_in_training
         )
 
-    def activations(self, recompute: bool, megatron: MegatronSplit | None = None) -> int:
+    def head(self, free: int, is_fused: bool) -> tuple[int, int]:
+        """The tokens of a chunk, and its bytes."""
+        shape, device = self.shape, self.layout.device.type
+        tokens = max(
+            min(_LIMITS[device].head_chunk_logits, free // (16 if is_fused else 64)) // shape.vocabulary_size, 16
+        )
+        logits = (self.width if is_fused or device == "cpu" else 16) * tokens * shape.vocabulary_size
+        has_gradient = device != "cpu" and not self.config.model.uses_lora
+        return tokens, logits + has_gradient * self.width * shape.vocabulary_size * shape.hidden_size
+
+    def layer(self, is_lean: bool) -> int:
+        """What a layer keeps for one token. Lean ones, compiled or the CPU's, keep no more than their products need."""
+        shape, width = self.shape, self.width
+        kept = width * (4 * shape.hidden_size + 2 * shape.query_size + 2 * shape.kv_size + 3 * shape.mlp_size)
+        if is_lean:
+            return kept + width * (shape.query_size + shape.kv_size) * (shape.has_head_norms and self.has_kernels)
+        return kept + 8 * shape.hidden_size + width * (shape.query_size + 2 * shape.kv_size + shape.mlp_size)
+
+    def activations(self, recompute: bool, megatron: MegatronSplit | None = None, is_compiled: bool = False) -> int:
         """What the backward pass keeps for one token. A pipeline saves nothing: each stage has packs in flight."""
         shape, width = self.shape, self.width
-        layer = width * (4 * shape.hidden_size + 2 * shape.query_size + 2 * shape.kv_size + 3 * shape.mlp_size)
-        if self.layout.device.type != "cpu" or self.layout.num_learners > 1 or megatron:  # stock norms and MLPs
-            layer += 8 * shape.hidden_size + width * (shape.query_size + 2 * shape.kv_size + shape.mlp_size)
+        is_lean_on_cpu = self.layout.device.type == "cpu" and self.layout.num_learners == 1 and not megatron
+        layer = self.layer(is_lean_on_cpu or (is_compiled and self.has_kernels and not shape.num_experts))
         whole = shape.num_layers * (width * shape.hidden_size if recompute else layer) + 2 * layer
         whole //= megatron.tensor if megatron and megatron.sequence_parallel else 1
-        return whole + width * shape.tower_activations[recompute]  # any token may be an image's
+        return whole + width * shape.tower_activations[recompute]
 
     def offload_choices(self, setting: bool | None) -> list[bool]:
         # A CPU has no other memory to offload to.
@@ -253,6 +348,21 @@ def _check_server_split(sizes: _Sizes, needed: int) -> None:
             f"Generating takes {needed / GIB:.1f} GiB a device before any K/V, and each has {has / GIB:.1f}. "
             f"Raise rollout.tensor_model_parallel_size, which is {size}."
         )
+
+
+def _plan_turns(sizes: _Sizes, longest: int) -> _Sizes:
+    """What leaves a GPU between phases. Moving the moments in every update costs more than recomputation."""
+    if sharding := _plan_sharding(sizes):
+        return replace(sizes, takes_turns=sharding.param_offload or sharding.optimizer_offload)
+    if sizes.resident(None) <= CROWDED_SHARE * sizes.layout.device.memory_bytes:
+        return sizes
+    choices = sizes.offload_choices(sizes.config.actor.fsdp_config.optimizer_offload)
+    for tokens, offload in itertools.product((max(longest, SMALL_PACK_TOKENS), longest), choices):
+        lean = replace(sizes, takes_turns=True, offloads_moments=offload)
+        free = lean.usable - lean.resident(None) - lean.graph_memory
+        if free - lean.head(max(free, 0), lean.has_kernels)[1] >= tokens * lean.activations(True, None, True):
+            return lean
+    return replace(sizes, takes_turns=True)
 
 
 def _plan_sharding(sizes: _Sizes) -> Sharding | None:

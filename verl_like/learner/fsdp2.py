@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from verl_like.config.planner import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
-from verl_like.learner.policy import ScoredStates, Shard
+from verl_like.learner.policy import ScoredStates, Shard, stored_dtype
 from verl_like.learner.ulysses import join_split, split_forward
 from verl_like.models.files import ModelFiles
 from verl_like.models.language_model import LanguageModel
@@ -52,14 +52,13 @@ class _Root(nn.Module):
 class ShardedPolicy:
     def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, meshes: Meshes, *, trains: bool) -> None:
         settings, dtype, self._meshes = config.model, getattr(torch, plan.dtype), meshes
-        stored_dtype = torch.float32 if trains and not settings.uses_lora else dtype
         on_host = DeviceMesh.from_group(
             meshes.shard.get_group(), "cpu"
         )  # with offload, the shard may not fit the device
-        module, rows = _load_own_rows(config, files, stored_dtype, on_host)
+        module, rows = _load_own_rows(config, files, stored_dtype(settings, dtype, trains), on_host)
         module.requires_grad_(trains)
         self.adapted = choose_trained(module, config)
-        self._root: Any = _shard(_Root(module, meshes.device), plan, meshes)
+        self._root: Any = _shard(_Root(module, meshes.device), plan, meshes, trains)
         while rows:
             owner, name, own_rows = rows.pop()
             if len(local := getattr(owner, name).to_local().detach()):
@@ -124,9 +123,10 @@ def _first_row(num_rows: int, mesh: DeviceMesh) -> int:
     return min(math.ceil(num_rows / mesh.size()) * mesh.get_local_rank(), num_rows)
 
 
-def _shard(root: _Root, plan: MemoryPlan, meshes: Meshes) -> nn.Module:
+def _shard(root: _Root, plan: MemoryPlan, meshes: Meshes, trains: bool) -> nn.Module:
     assert plan.sharding is not None
-    offload = CPUOffloadPolicy(meshes.device.type != "cpu") if plan.sharding.param_offload else OffloadPolicy()
+    on_host = plan.sharding.param_offload or (plan.takes_turns and not trains)
+    offload = CPUOffloadPolicy(meshes.device.type != "cpu") if on_host else OffloadPolicy()
     precision = MixedPrecisionPolicy(getattr(torch, plan.dtype), torch.float32, cast_forward_inputs=False)
     layers = [layer for layer in root.modules() if isinstance(layer, GradientCheckpointingLayer)]
     for unit in [*layers, root]:

@@ -76,16 +76,39 @@ class ChunkedHead:
         leaves = scores.logprobs.detach().requires_grad_(), scores.entropies.detach().requires_grad_()
         tempered_loss = loss(Scores(*leaves), chunk) / self.temperature
         by_logprob, by_entropy = torch.autograd.grad(tempered_loss, leaves, allow_unused=True)
+        self._write_gradient(logits, labels, scores, by_logprob, by_entropy)
+        output.backward(logits)
+        return scores
 
-        # By hand, so that the gradient can take the logits' place:
-        # d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
+    def _write_gradient(
+        self, logits: Tensor, labels: Tensor, scores: Scores, by_logprob: Tensor, by_entropy: Tensor | None
+    ) -> None:
+        """By hand, so that it can take the logits' place.
+
+        d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
+        """
         for rows, logprobs in self._blocks(logits):
             factor = -by_logprob[rows, None]
             if by_entropy is not None:
                 factor = factor - by_entropy[rows, None] * (logprobs + scores.entropies[rows, None])
             logits[rows] = self._add_at_labels(logprobs.exp_().mul_(factor), labels[rows], by_logprob[rows])
-        output.backward(logits)
-        return scores
+
+
+class FusedHead(ChunkedHead):
+    """On a GPU. A chunk's logits are the only tensor of their size."""
+
+    def _score(self, logits: Tensor, labels: Tensor) -> Scores:
+        from verl_like.models.kernels.head import score
+
+        return Scores(*score(logits, labels, self.temperature))
+
+    def _write_gradient(
+        self, logits: Tensor, labels: Tensor, scores: Scores, by_logprob: Tensor, by_entropy: Tensor | None
+    ) -> None:
+        from verl_like.models.kernels.head import write_gradient
+
+        by_scores = by_logprob, torch.zeros_like(by_logprob) if by_entropy is None else by_entropy
+        write_gradient(logits, labels, (scores.logprobs, scores.entropies), by_scores, self.temperature)
 
 
 def _join(parts: list[Scores]) -> Scores:

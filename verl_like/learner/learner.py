@@ -12,11 +12,13 @@ from torch import Tensor
 from verl_like.algorithms.losses import EPISODE_LOSSES, Loss, LossInputs, compute_loss, episode_log_ratios
 from verl_like.config.planner import MemoryPlan
 from verl_like.config.schema import Config
-from verl_like.learner.head import ChunkedHead, Scores
+from verl_like.learner.head import ChunkedHead, FusedHead, Scores
 from verl_like.learner.optimizer import MasterOptimizer
-from verl_like.learner.policy import Policy, ScoredStates, Shard, WholePolicy
+from verl_like.learner.policy import Parked, Policy, ScoredStates, Shard, WholePolicy
 from verl_like.learner.state_files import read_state
+from verl_like.learner.trial import try_kernels
 from verl_like.models.files import ModelFiles
+from verl_like.models.kernels import uses_kernels
 from verl_like.records import Pack
 from verl_like.storage import Folder
 
@@ -32,14 +34,20 @@ class Learner:
         self._config, self._files, self.plan = config, files, plan
         self._dtype: torch.dtype = getattr(torch, plan.dtype)
         self._is_first_copy = True
+        self._uses_kernels = uses_kernels(device, self._dtype)
+        if self._uses_kernels:
+            try_kernels(device, self._dtype)
         roles = [True, False] if config.needs_reference and not config.model.uses_lora else [True]
         policies = self._load_policies(roles, device)
         self.policy, self._reference = policies[0], policies[-1]
         self.model = self.policy.model
         if plan.recompute:
             self.model.recompute_activations()
-        split = plan.sharding or plan.megatron
-        self.optimizer = MasterOptimizer(self.policy, config.actor.optim, split is not None and split.optimizer_offload)
+        takes_turns, split = plan.takes_turns and not plan.is_distributed, plan.sharding or plan.megatron
+        parks = takes_turns and len(policies) > 1
+        self._reference_on_device = Parked(self._reference.model.module) if parks else contextlib.nullcontext()
+        offload = split.optimizer_offload if split else plan.optimizer_offload
+        self.optimizer = MasterOptimizer(self.policy, config.actor.optim, offload, takes_turns)
         self._starting_adapter = self.snapshot() if config.needs_reference and config.model.uses_lora else None
 
     @torch.no_grad()
@@ -51,7 +59,7 @@ class Learner:
 
     @contextlib.contextmanager
     def reference(self) -> Iterator[Policy]:
-        with self.using(self._starting_adapter):
+        with self.using(self._starting_adapter), self._reference_on_device:
             yield self._reference
 
     def accumulate(self, packs: Sequence[Pack], inputs: Sequence[LossInputs]) -> list[tuple[Scores, dict[str, Tensor]]]:
@@ -100,9 +108,10 @@ class Learner:
 
     def export(self, folder: Path | None) -> None:
         """Writes the master weights, since most of what RL changes is too small for bfloat16. One rank has a folder."""
-        weights = {name: weight.cpu() for name, weight in self.policy.whole_weights(torch.float32) if folder}
+        dtype = torch.bfloat16 if self._config.model.is_pure_bfloat16 else torch.float32
+        weights = {name: weight.cpu() for name, weight in self.policy.whole_weights(dtype) if folder}
         if self.policy.adapted is None:
-            weights |= {name: weight.cpu().float() for name, weight in self.policy.frozen_weights() if folder}
+            weights |= {name: weight.cpu().to(dtype) for name, weight in self.policy.frozen_weights() if folder}
         if folder is None:
             return
         module, config = self.model.module, copy.deepcopy(self._files.config)
@@ -110,7 +119,7 @@ class Learner:
             stored = module.state_dict().keys()
             buffers = {name: buffer.cpu() for name, buffer in module.named_buffers() if name in stored}
             module.save_pretrained(folder, state_dict=weights | buffers)
-            config.dtype, config.architectures = torch.float32, [type(module).__name__]
+            config.dtype, config.architectures = dtype, [type(module).__name__]
         else:
             adapter = {f"base_model.model.{name}": weight for name, weight in weights.items()}
             self.policy.adapted.save_pretrained(str(folder), state_dict=adapter, save_embedding_layers=False)
@@ -137,7 +146,8 @@ class Learner:
         return [run(index, pack) for index, pack in enumerate(packs)]
 
     def _head(self, policy: Policy) -> ChunkedHead:
-        return ChunkedHead(policy.model.logits, self._config.rollout.temperature, self.plan.head_chunk_tokens)
+        kind = FusedHead if self._uses_kernels else ChunkedHead
+        return kind(policy.model.logits, self._config.rollout.temperature, self.plan.head_chunk_tokens)
 
     def _score(self, policy: Policy, states: ScoredStates, pack: Pack) -> Scores:
         return self._head(policy).score(states.hidden_states, pack.labels[states.labels])

@@ -16,16 +16,26 @@ class _Bin:
     num_tokens: int = 0
 
 
-def assign_packs(episodes: Sequence[Episode], token_budget: int, share_prefixes: bool) -> list[list[int]]:
-    """The indices of each pack's episodes. One that alone is over the budget gets a pack of its own."""
+def assign_packs(
+    episodes: Sequence[Episode], token_budget: int, share_prefixes: bool, image_cost: float = 0
+) -> list[list[int]]:
+    """The indices of each pack's episodes. One that alone is over the budget gets a pack of its own.
+
+    An image's token counts as `image_cost` more, for its memory in the tower.
+    """
+
+    def prefix_size(sequence: TokenSequence) -> int:
+        return len(sequence.prefix) + int(image_cost * sum(len(image.token_ids) for image in sequence.images))
+
     # Neighbours with one prefix stay together while they fit; each further run of them repeats the prefix.
     runs: list[_Bin] = []
     for index, episode in enumerate(episodes):
-        size, prefix = _num_tokens(episode), episode.sequences[0].prefix
+        size = sum(prefix_size(sequence) + len(sequence.token_ids) - 1 for sequence in episode.sequences)
+        prefix = prefix_size(episode.sequences[0])
         shares = share_prefixes and index > 0 and episodes[index - 1].sequences[-1].shares_prefix(episode.sequences[0])
-        if shares and runs[-1].num_tokens + size - len(prefix) <= token_budget:
+        if shares and runs[-1].num_tokens + size - prefix <= token_budget:
             runs[-1].members.append(index)
-            runs[-1].num_tokens += size - len(prefix)
+            runs[-1].num_tokens += size - prefix
         else:
             runs.append(_Bin([index], size))
 
@@ -71,7 +81,3 @@ def build_pack(episodes: Sequence[Episode], share_prefixes: bool, device: torch.
     flat = [torch.from_numpy(np.concatenate(parts)).to(device) for parts in (token_ids, scored, labels)]
     lengths = tuple(sum(int(sequence.sampled.sum()) for sequence in episode.sequences) for episode in episodes)
     return Pack(flat[0], join_positions(positions).to(device), tuple(layout), flat[1], flat[2], lengths, tuple(images))
-
-
-def _num_tokens(episode: Episode) -> int:
-    return sum(len(sequence.prefix) + len(sequence.token_ids) - 1 for sequence in episode.sequences)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from verl_like.config.schema import Config
+from verl_like.config.schema.model import ModelConfig
 from verl_like.models.files import ModelFiles
 from verl_like.models.language_model import LanguageModel
 from verl_like.models.loading import choose_trained, load_weights, vision_of
@@ -54,7 +55,7 @@ class Policy(Protocol):
     adapted: Any
     """The PEFT model, with LoRA."""
     masters: dict[str, Shard]
-    """This rank's trained weights in float32, each with a gradient that backward passes add to."""
+    """This rank's trained weights in `model.master_dtype`, each with a gradient that backward passes add to."""
 
     def forward(self, pack: Pack) -> ScoredStates: ...
 
@@ -79,16 +80,17 @@ class Policy(Protocol):
 class WholePolicy:
     def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, device: torch.device, *, trains: bool):
         settings = config.model
-        module = load_weights(files, settings, torch.float32 if trains and not settings.uses_lora else dtype, device)
+        module = load_weights(files, settings, stored_dtype(settings, dtype, trains), device)
         module.requires_grad_(trains)
         self.adapted = choose_trained(module, config)
         self._parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self.masters = {name: _split_off_master(weight, dtype) for name, weight in self._parameters.items()}
+        exact = dtype if settings.is_pure_bfloat16 else torch.float32
+        self.masters = {name: _split_off_master(weight, exact, dtype) for name, weight in self._parameters.items()}
         for parameter in module.parameters():
             parameter.data = parameter.data.to(dtype)
-        # A dense gradient for the embedding would be a whole new table for each pack.
+        # A dense gradient for the embedding would be a whole new table for each pack. On a GPU, a sparse one waits.
         for embedding in module.modules():
-            if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
+            if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad and device.type == "cpu":
                 embedding.sparse = True
         self.model = LanguageModel(module, dtype, config.data.max_length, vision=vision_of(module, files, config))
 
@@ -104,7 +106,7 @@ class WholePolicy:
 
     def masters_changed(self) -> None:
         for name, parameter in self._parameters.items():
-            if parameter.dtype != torch.float32:
+            if parameter.dtype != self.masters[name].tensor.dtype:
                 parameter.data.copy_(self.masters[name].tensor)
 
     def whole_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -121,9 +123,14 @@ class WholePolicy:
         return count
 
 
-def _split_off_master(parameter: Any, dtype: torch.dtype) -> Shard:
-    """Leaves the parameter as a copy of type `dtype`, or in float32 as the master itself."""
-    master = parameter.detach().float()
+def stored_dtype(settings: ModelConfig, dtype: torch.dtype, trains: bool) -> torch.dtype:
+    """The type to load a model in."""
+    return torch.float32 if trains and not (settings.uses_lora or settings.is_pure_bfloat16) else dtype
+
+
+def _split_off_master(parameter: Any, master_dtype: torch.dtype, dtype: torch.dtype) -> Shard:
+    """Leaves the parameter as a copy of type `dtype`, or as the master itself if their types are equal."""
+    master = parameter.detach().to(master_dtype)
     master.grad = parameter.main_grad = torch.zeros_like(master)
     parameter.register_post_accumulate_grad_hook(_move_gradient)
     parameter.data = master.to(dtype)
@@ -133,5 +140,26 @@ def _split_off_master(parameter: Any, dtype: torch.dtype) -> Shard:
 def _move_gradient(parameter: Any) -> None:
     """Summing many packs' gradients in bfloat16 would lose the small ones."""
     if parameter.grad is not None:
-        parameter.main_grad.add_(parameter.grad.float() if parameter.grad.is_sparse else parameter.grad)
+        total = parameter.main_grad
+        total.add_(parameter.grad.to(total.dtype) if parameter.grad.is_sparse else parameter.grad)
         parameter.grad = None
+
+
+class Parked:
+    """A frozen model's weights, which live on the host and are on the device only inside `with`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._device = next(module.parameters()).device
+        self._homes = {
+            weight: torch.empty(weight.shape, dtype=weight.dtype, pin_memory=weight.is_cuda).copy_(weight)
+            for weight in module.parameters()
+        }
+        self.__exit__()
+
+    def __enter__(self) -> None:
+        for weight, home in self._homes.items():
+            weight.data = home.to(self._device, non_blocking=True)
+
+    def __exit__(self, *_: object) -> None:
+        for weight in self._homes:
+            weight.data = weight.new_empty(0)

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -55,9 +54,11 @@ def read_state(folder: Folder, files: Sequence[str], shards: Mapping[str, Shard]
                 ]
                 if all(low < high for low, high in common):
                     rows, *rest = _relative(common, start)
-                    offset, row_bytes = data_start + header[key]["data_offsets"][0], 4 * math.prod(shape[1:])
+                    dtype = torch.bfloat16 if header[key]["dtype"] == "BF16" else torch.float32
+                    offset = data_start + header[key]["data_offsets"][0]
+                    row_bytes = dtype.itemsize * math.prod(shape[1:])
                     raw = folder.read(file, offset + rows.start * row_bytes, offset + rows.stop * row_bytes)
-                    values = torch.tensor(np.frombuffer(raw, "<f4")).view(-1, *shape[1:])[(slice(None), *rest)]
+                    values = torch.frombuffer(bytearray(raw), dtype=dtype).view(-1, *shape[1:])[(slice(None), *rest)]
                     shard.tensor[_relative(common, shard.start)] = values
                     missing[id(shard)] -= values.numel()
     if lacking := [key for key, shard in shards.items() if missing[id(shard)] > 0]:

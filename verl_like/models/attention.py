@@ -12,6 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from verl_like.models.cpu_attention import BlockAttention, blocks_of
+from verl_like.models.flash import Spans, fits_flash, flash_attention, spans_of
+from verl_like.models.kernels import uses_kernels
 from verl_like.records import Family
 
 IMPLEMENTATION = "verl_like"
@@ -39,6 +41,8 @@ def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """Hands a layer's call to the `attend` and `windows` that the model's caller passed."""
+    if "layer_attention" in kwargs:  # in a compiled layer
+        return kwargs["layer_attention"].run(query, key, value, kwargs.get("scaling")).transpose(1, 2), None
     if "attend" not in kwargs or attention_mask is not None or kwargs.get("softcap") or kwargs.get("s_aux") is not None:
         raise UnsupportedAttention
     if key.shape != value.shape:
@@ -52,13 +56,21 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
 class PackedAttention:
-    def __init__(self, families: Sequence[Family]) -> None:
-        self._families = families
+    def __init__(self, families: Sequence[Family], flash: bool = True) -> None:
+        """With `flash`, it takes the GPU path where there is one."""
+        self._families, self._flash = families, flash
+        self._spans: Spans | None = None
         self._lengths = [length for family in families for length in (family.prefix_length, *family.suffix_lengths)]
         self._longest = max(family.prefix_length + max(family.suffix_lengths, default=0) for family in families)
         self._blocks = list(blocks_of(families))
 
+    def spans(self, device: torch.device) -> Spans:
+        self._spans = self._spans or spans_of(self._families, device)
+        return self._spans
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        if self._flash and uses_kernels(query.device, query.dtype) and fits_flash(query.shape[-1]):
+            return flash_attention(query, key, value, self.spans(query.device), layer.scale, layer.window)
         if query.is_cpu and (layer.window is None or layer.window >= self._longest):
             return BlockAttention.apply(query, key, value, self._blocks, layer.scale)
         # One split has one backward step, where each slice would fill a whole gradient of its own.

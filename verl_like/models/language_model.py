@@ -12,11 +12,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from verl_like.errors import ConfigError
-from verl_like.models.attention import IMPLEMENTATION, Attention, PackedAttention, UnsupportedAttention
+from verl_like.models.attention import IMPLEMENTATION, Attention, Layer, PackedAttention, UnsupportedAttention
+from verl_like.models.compiled import compile_decoder_layer
 from verl_like.models.cpu_layers import use_lean_layers
 from verl_like.models.cpu_linear import use_onednn
-from verl_like.models.vision import Vision
+from verl_like.models.flash import fits_flash
+from verl_like.models.kernels import agree, require, uses_kernels
+from verl_like.models.vision import Vision, add_at_rows
 from verl_like.records import Family, Image
+
+# The compiler tunes a graph for the size that it first sees, so the trial is padded to that of a small pack.
+TRIAL_TOKENS = 4096
 
 
 class LanguageModel:
@@ -35,8 +41,10 @@ class LanguageModel:
         self.backbone: Any = module.get_decoder() if vision else module.base_model
         self._vision = vision
         self.head: nn.Module = module.get_output_embeddings()
-        self.device = getattr(root, "device", module.device)
-        if self.device.type == "cpu":
+        self.device, self.dtype = getattr(root, "device", module.device), dtype
+        if hasattr(self.backbone, "_deepstack_process"):
+            self.backbone._deepstack_process = add_at_rows
+        if self.device.type == "cpu" and not uses_kernels(self.device, dtype):
             use_onednn(module, dtype)
             if root is None:
                 use_lean_layers(module, dtype)
@@ -45,6 +53,13 @@ class LanguageModel:
         self._windows = _windows(self._config)
         self.shares_prompts = False
         """False where tokens also mix outside plain attention. Such a model runs a sequence at a time."""
+        self.uses_kernels = False
+        """Flash attention for packs, and pages for decoding."""
+        self.num_layers = len(self._windows)
+        self.heads = 0, 0, 0
+        """With kernels: the numbers of query heads and K/V heads, and their width."""
+        self.is_static = _is_static(module)
+        """Its operations depend on shapes alone, so they can be compiled and captured."""
         self._choose_attention(max_length)
 
     def hidden_states(
@@ -61,7 +76,7 @@ class LanguageModel:
         if self._vision is None or images is None:
             return {"input_ids": token_ids}
         embedded = self._vision.embed(self.backbone.get_input_embeddings()(token_ids[0]), images)
-        for_layers = {"visual_pos_masks": embedded.is_image[None], "deepstack_visual_embeds": embedded.layer_features}
+        for_layers = {"visual_pos_masks": embedded.rows, "deepstack_visual_embeds": embedded.layer_features}
         return {"inputs_embeds": embedded.embeddings[None], **(for_layers if embedded.layer_features else {})}
 
     def packed_hidden_states(
@@ -69,7 +84,8 @@ class LanguageModel:
     ) -> Tensor:
         """`[tokens]` -> `[tokens, hidden]`. Unless the model shares prompts, a family has at most one suffix."""
         if self.shares_prompts:
-            return self.hidden_states(token_ids[None], positions[..., None, :], PackedAttention(families), images)[0]
+            attend = PackedAttention(families, self.uses_kernels)
+            return self.hidden_states(token_ids[None], positions[..., None, :], attend, images)[0]
         sequences = token_ids.split([family.prefix_length + sum(family.suffix_lengths) for family in families])
         plain = functools.partial(self.backbone, use_cache=False)
         return self._enter(lambda: torch.cat([plain(input_ids=ids[None]).last_hidden_state[0] for ids in sequences]))
@@ -102,31 +118,59 @@ class LanguageModel:
         if self.module._supports_attention_backend and _has_plain_layers(self._config, max_length):
             self._config._attn_implementation, self.shares_prompts = IMPLEMENTATION, True
             positions = torch.tensor([*range(8), *range(4, 8)], device=self.device)
+
+            def is_right(attention: Callable[[list[Family]], Attention], padding: int = 0) -> bool:
+                families = [Family(len(prefix), (len(sibling), 4)), *[Family(4)] * (padding // 4)]
+                columns = (nn.functional.pad(column, (0, padding))[None] for column in (tokens, positions))
+                hidden = self.hidden_states(next(columns), next(columns), attention(families), ())[0]
+                return agree(self.logits(torch.cat([hidden[:4], hidden[8:12]])), expected)
+
+            heads: list[tuple[int, int, int]] = []
             try:
-                hidden = self.packed_hidden_states(tokens, positions, (Family(len(prefix), (len(sibling), 4)),))
-                if _agree(self.logits(torch.cat([hidden[:4], hidden[8:]])), expected):
+                if is_right(lambda families: functools.partial(_noting_heads, PackedAttention(families, False), heads)):
+                    if uses_kernels(self.device, self.dtype) and len(set(heads)) == 1 and fits_flash(heads[0][2]):
+                        self._use_kernels(heads[0])
+                        padding = 0 if self.device.type == "cpu" else TRIAL_TOKENS
+                        require(is_right(PackedAttention, padding), "the model with flash attention")
                     return
             except UnsupportedAttention:
                 pass
             self._config._attn_implementation, self.shares_prompts = stock_attention, False
 
         hidden = self.packed_hidden_states(sequence, torch.arange(8), (Family(8),))
-        if self._vision or not _agree(self.logits(hidden), expected):
+        if self._vision or not agree(self.logits(hidden), expected):
             raise ConfigError(
                 f"{type(self.module).__name__} gives logits that are not finite, or not those of its output head. "
                 "Check model.path for damaged weights; if they are whole, this architecture is not supported."
             )
+
+    def _use_kernels(self, heads: tuple[int, int, int]) -> None:
+        self.uses_kernels, self.heads = True, heads
+        layers = [layer for layer in self.backbone.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        for index, layer in enumerate(layers if self.is_static and len(layers) == self.num_layers else ()):
+            compile_decoder_layer(layer, index)
+        if vision := self._vision:
+            self._enter(lambda: vision.use_kernels(torch.empty(0, device=self.device, dtype=self.dtype)))
+
+
+def _noting_heads(
+    attend: Attention, heads: list[tuple[int, int, int]], query: Tensor, key: Tensor, value: Tensor, layer: Layer
+) -> Tensor:
+    heads.append((query.shape[1], key.shape[1], key.shape[3]))
+    return attend(query, key, value, layer)
+
+
+def _is_static(module: PreTrainedModel) -> bool:
+    """Routing to experts reads values on the host, and so do positions that scale with the length."""
+    rope = str(getattr(module.config.get_text_config(), "rope_parameters", ""))
+    has_experts = any("experts" in name for name, _ in module.named_modules())
+    return module._can_compile_fullgraph and not (has_experts or "'dynamic'" in rope or "'longrope'" in rope)
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-
-
-def _agree(logits: Tensor, expected: Tensor) -> bool:
-    tolerance = 1e-3 if logits.dtype == torch.float32 else 0.1
-    return bool((logits.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
 def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:

@@ -11,7 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from verl_like.models.flash import fits_flash
+from verl_like.models.flash_tower import layout_of, use_flash
 from verl_like.models.image_processor import ImageProcessor, TileProcessor
+from verl_like.models.kernels import agree, require, upload
 from verl_like.records import Image
 
 TOWER_PARTS = ("visual", "vision_model", "connector")
@@ -23,7 +26,7 @@ def tower_of(module: Any) -> nn.ModuleDict:
     return nn.ModuleDict({name: part for name, part in module.base_model.named_children() if name in TOWER_PARTS})
 
 
-def tower_activations(module: Any) -> tuple[int, int]:
+def tower_activations(module: Any, is_compiled: bool = False) -> tuple[int, int]:
     """About how many values a trained tower keeps for each image token: as it is, and with recomputation."""
     if not any(weight.requires_grad for weight in tower_of(module).parameters()):
         return 0, 0
@@ -31,7 +34,15 @@ def tower_activations(module: Any) -> tuple[int, int]:
     patches = (getattr(config, "spatial_merge_size", None) or module.config.scale_factor) ** 2
     depth = getattr(config, "depth", None) or config.num_hidden_layers
     layer = 16 * config.hidden_size + 3 * config.intermediate_size
+    if is_compiled and hasattr(module.base_model, "visual"):
+        is_gated = hasattr(module.base_model.visual.blocks[0].mlp, "gate_proj")
+        layer = 8 * config.hidden_size + (2 + is_gated) * config.intermediate_size
     return patches * depth * layer, patches * (depth * config.hidden_size + 2 * layer)
+
+
+def add_at_rows(hidden_states: Tensor, rows: Tensor, features: Tensor) -> Tensor:
+    """Qwen3-VL's way to add `Embedded.layer_features` takes a mask, and so waits for the device."""
+    return hidden_states.index_add(1, rows, features[None])
 
 
 def token_positions(length: int, images: Sequence[Image]) -> NDArray[np.int64]:
@@ -74,8 +85,8 @@ class FeatureCache:
 class Embedded:
     embeddings: Tensor
     """`[tokens, hidden]`"""
-    is_image: Tensor
-    """`[tokens]`"""
+    rows: Tensor
+    """The indices of the image tokens."""
     layer_features: tuple[Tensor, ...]
     """Qwen3-VL adds the i-th of these, `[image tokens, hidden]`, to the output of its i-th layer."""
 
@@ -91,6 +102,22 @@ class Vision:
         """Only a tower that never changes has a cache. A sharded one is called equally often on every rank."""
         self._tower: Any = tower
         self._processor, self._cache, self._most_on_any_rank = processor, cache, most_on_any_rank
+        self._uses_flash = False
+
+    def use_kernels(self, like: Tensor) -> Tensor:
+        """Switches Qwen's towers over, if that leaves a trial image's features as they are. Returns those."""
+        if isinstance(self._processor, TileProcessor) or not fits_flash(self._tower.visual.blocks[0].attn.head_dim):
+            return like
+        stock, grid = self._processor.stock, (5, 6) if like.is_cpu else (30, 34)
+        shape = math.prod(grid) * stock.merge_size**2, 3 * stock.temporal_patch_size * stock.patch_size**2
+        # Smooth, as pictures are: deep towers turn noise into values that rounding alone would change.
+        pixels = np.add.outer(np.arange(shape[0]) * 160 // shape[0], np.arange(shape[1]) % 96).astype(np.uint8)
+        image = Image(0, (0, 0), (), grid, b"", tower_input=pixels)
+        expected = self._encode([image], like)
+        use_flash(self._tower.visual)
+        self._uses_flash = True
+        require(agree(features := self._encode([image], like), expected, 0.25), "the vision tower")
+        return features
 
     def embed(self, embeddings: Tensor, images: Sequence[Image]) -> Embedded:
         """Writes the images' features over their placeholders in `[tokens, hidden]`.
@@ -99,15 +126,14 @@ class Vision:
         """
         images = [image for image in images if image.end > 0 and image.start < len(embeddings)]
         features = self._features(images, embeddings)
-        is_image = torch.zeros(len(embeddings), dtype=torch.bool, device=embeddings.device)
-        if not features:
-            return Embedded(embeddings, is_image, ())
         slots = [image.start + np.flatnonzero(np.equal(image.token_ids, self._processor.token_id)) for image in images]
-        rows = torch.from_numpy(np.concatenate([np.arange(0), *slots])).to(embeddings.device)
-        is_here = (rows >= 0) & (rows < len(embeddings))
-        own, *for_layers = torch.cat(features)[is_here].unbind(1)
-        rows = rows[is_here]
-        return Embedded(embeddings.index_copy(0, rows, own), is_image.index_fill_(0, rows, True), tuple(for_layers))
+        rows = np.concatenate([np.arange(0), *slots])
+        first, end = np.searchsorted(rows, [0, len(embeddings)])
+        here = upload(rows[first:end], embeddings.device)
+        if not features:
+            return Embedded(embeddings, here, ())
+        own, *for_layers = torch.cat(features)[first:end].unbind(1)
+        return Embedded(embeddings.index_copy(0, here, own), here, tuple(for_layers))
 
     def _features(self, images: list[Image], like: Tensor) -> list[Tensor]:
         """`[tokens, 1 + layers, hidden]` for each image, then no tokens of each stand-in."""
@@ -127,7 +153,7 @@ class Vision:
                 if self._cache:
                     self._cache.add(image, features)
         found: list[Any] = [known[image.identity] for image in images]
-        return [features.to(like) for features in found] + stand_ins
+        return [upload(features, like.device).to(like.dtype) for features in found] + stand_ins
 
     def _encode(self, images: list[Image], like: Tensor) -> Tensor:
         """Without images, of the smallest input that the tower takes."""
@@ -140,14 +166,16 @@ class Vision:
         blank = np.zeros((stock.merge_size**2, 3 * stock.temporal_patch_size * stock.patch_size**2))
         grids = [image.grid for image in images if image.grid] or [(1, 1)]
         sizes = torch.tensor([(1, rows * stock.merge_size, columns * stock.merge_size) for rows, columns in grids])
-        output = self._tower.visual(self._normalized(inputs or [blank], like), grid_thw=sizes.to(like.device))
+        tower, pixels = self._tower.visual, self._normalized(inputs or [blank], like)
+        layout = layout_of(tower, sizes, like.device) if self._uses_flash else {}
+        output = tower(pixels, grid_thw=upload(sizes, like.device), **layout)
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
 
     def _normalized(self, inputs: list[Any], like: Tensor) -> Tensor:
         """In both towers' inputs, colour is the outermost axis of a row."""
-        stock, pixels = self._processor.stock, torch.from_numpy(np.concatenate(inputs)).to(like.device)
+        stock, pixels = self._processor.stock, upload(np.concatenate(inputs), like.device)
         by_colour = pixels.float().view(len(pixels), 3, -1).mul_(stock.rescale_factor if stock.do_rescale else 1)
         if stock.do_normalize:
-            mean, std = (by_colour.new_tensor(values).view(-1, 1) for values in (stock.image_mean, stock.image_std))
+            mean, std = (upload(v, like.device, torch.float32).view(-1, 1) for v in (stock.image_mean, stock.image_std))
             by_colour.sub_(mean).div_(std)
         return by_colour.view(pixels.shape).to(like.dtype)

@@ -42,3 +42,8 @@ class ModelConfig(Section):
     @property
     def uses_lora(self) -> bool:
         return self.lora_rank > 0 or self.lora_adapter_path is not None
+
+    @property
+    def is_pure_bfloat16(self) -> bool:
+        """An adapter is too small to gain from it."""
+        return self.master_dtype == "bfloat16" and not self.uses_lora

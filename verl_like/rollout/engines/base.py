@@ -18,6 +18,11 @@ class Sampling:
     top_k: int | None = None
     stop_token_ids: frozenset[int] = frozenset()
 
+    @property
+    def noise(self) -> "Sampling":
+        """Equal for all that choose a token in the same way."""
+        return Sampling(0, self.temperature, self.top_p, self.top_k)
+
 
 @dataclass(frozen=True)
 class Request:

@@ -1,7 +1,7 @@
 """Runs the model a token at a time over a changing set of rows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from transformers import Cache
 
 from verl_like.batching import batches_up_to
 from verl_like.models.attention import Layer, PackedAttention
+from verl_like.models.kernels import upload
 from verl_like.models.language_model import LanguageModel
 from verl_like.models.partial_attention import attend_part, merge_parts
 from verl_like.models.vision import join_positions, token_positions
@@ -28,12 +29,39 @@ class Context:
 
 
 @dataclass(frozen=True)
-class _Prefilled:
+class Prefilled:
     context: Context
     hidden_state: Tensor
     """Of its last token."""
     last_position: int
     """Images on a grid take fewer positions than tokens."""
+
+
+Store = Callable[[Tensor, Tensor, Layer], None]
+"""Keeps a layer's keys and values, `[1, kv_heads, tokens, head_dim]`."""
+
+
+def prefill(
+    model: LanguageModel, contexts: list[Context], max_tokens: int, store_for: Callable[[list[Context]], Store]
+) -> Iterator[Prefilled]:
+    for batch in batches_up_to(contexts, max_tokens, len):
+        yield from _prefill(model, batch, store_for(batch))
+
+
+def _prefill(model: LanguageModel, prompts: list[Context], store: Store) -> Iterator[Prefilled]:
+    causal = PackedAttention([Family(len(prompt)) for prompt in prompts], model.uses_kernels)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        store(key, value, layer)
+        return causal(query, key, value, layer)
+
+    token_ids = upload([token for prompt in prompts for token in prompt.token_ids], model.device)
+    ends = list(itertools.accumulate(map(len, prompts)))
+    images = [i.shifted(end - len(p)) for p, end in zip(prompts, ends, strict=True) for i in p.images]
+    positions = [token_positions(len(prompt), prompt.images) for prompt in prompts]
+    joined = upload(join_positions(positions), model.device)[..., None, :]
+    last_states = model.hidden_states(token_ids[None], joined, attend, images)[0, upload(ends, model.device) - 1]
+    return map(Prefilled, prompts, last_states, (int(own.max()) for own in positions))
 
 
 class Decoder(Protocol):
@@ -54,15 +82,15 @@ class SharedPromptDecoder:
         self._model = model
         self._prefill_tokens = prefill_tokens
         self._prompt_kv, self._response_kv = KvStore(), KvStore()
-        self._prompts: list[_Prefilled] = []  # in the order of their K/V
+        self._prompts: list[Prefilled] = []  # in the order of their K/V
         self._prompt_of_row: list[int] = []
 
     def add(self, contexts: Sequence[Context]) -> Tensor:
         known = {prompt.context for prompt in self._prompts}
         new = [context for context in dict.fromkeys(contexts) if context not in known]
         self._prompt_kv.lengths += map(len, new)
-        for batch in batches_up_to(new, self._prefill_tokens, len):
-            self._prefill(batch)
+        for prompt in prefill(self._model, new, self._prefill_tokens, self._store_for):
+            self._prompts.append(prompt)
         slots = {prompt.context: slot for slot, prompt in enumerate(self._prompts)}
         self._prompt_of_row += [slots[context] for context in contexts]
         self._response_kv.lengths += [0] * len(contexts)
@@ -85,24 +113,17 @@ class SharedPromptDecoder:
         self._prompt_of_row = [new_slots[self._prompt_of_row[row]] for row in row_order]
         return row_order
 
-    def _prefill(self, prompts: list[Context]) -> None:
+    def _store_for(self, prompts: list[Context]) -> Store:
         first_slot, lengths, device = len(self._prompts), [len(prompt) for prompt in prompts], self._model.device
         offsets = torch.cat([torch.arange(length) for length in lengths]).to(device)
         slots = torch.arange(first_slot, first_slot + len(prompts)).repeat_interleave(torch.tensor(lengths)).to(device)
-        causal, longest = PackedAttention([Family(length) for length in lengths]), max(self._prompt_kv.lengths)
+        longest = max(self._prompt_kv.lengths)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        def store(key: Tensor, value: Tensor, layer: Layer) -> None:
             keys, values = self._prompt_kv.layer(layer.index, key, longest)
             keys[slots, :, offsets], values[slots, :, offsets] = key[0].transpose(0, 1), value[0].transpose(0, 1)
-            return causal(query, key, value, layer)
 
-        token_ids = torch.tensor([token for prompt in prompts for token in prompt.token_ids], device=device)
-        ends = list(itertools.accumulate(lengths))
-        images = [i.shifted(end - len(p)) for p, end in zip(prompts, ends, strict=True) for i in p.images]
-        positions = [token_positions(len(prompt), prompt.images) for prompt in prompts]
-        joined = join_positions(positions).to(device)[..., None, :]
-        last_states = self._model.hidden_states(token_ids[None], joined, attend, images)[0, torch.tensor(ends) - 1]
-        self._prompts += map(_Prefilled, prompts, last_states, (int(own.max()) for own in positions))
+        return store
 
 
 class _DecodeAttention:

@@ -17,7 +17,7 @@ from verl_like.rollout.engines.torch.sampling import sample
 
 
 @dataclass(eq=False)
-class _Job:
+class Job:
     request: Request
     result: asyncio.Future[Generation]
     generation: Generation = field(default_factory=Generation)
@@ -45,13 +45,13 @@ class TorchEngine:
         self._prefill_tokens = prefill_tokens
         self._version = 0
         self._is_awake = False
-        self._waiting: deque[_Job] = deque()
-        self._running: list[_Job] = []  # in the order of the decoder's rows
-        self._decoder = self._new_decoder()
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []  # in the order of the decoder's rows
+        self._free_memory()
         self._task: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Generation:
-        job = _Job(request, asyncio.get_running_loop().create_future())
+        job = Job(request, asyncio.get_running_loop().create_future())
         self._waiting.append(job)
         self._start()
         return await job.result
@@ -82,17 +82,19 @@ class TorchEngine:
             self._is_awake = True
         self._start()
 
-    def _new_decoder(self) -> Decoder:
-        if self._model.shares_prompts:
-            return SharedPromptDecoder(self._model, self._prefill_tokens)
-        return PlainDecoder(self._model)
+    def _free_memory(self) -> None:
+        model = self._model
+        self._decoder: Decoder = (
+            SharedPromptDecoder(model, self._prefill_tokens) if model.shares_prompts else PlainDecoder(model)
+        )
 
     def _preempt(self) -> None:
         """Frees all K/V memory. Running requests keep their tokens, and are computed again when their turn comes."""
         self._waiting.extendleft(reversed(self._running))
-        self._running, self._decoder = [], self._new_decoder()
+        self._running = []
+        self._free_memory()
 
-    def _take_open_jobs(self) -> list[_Job]:
+    def _take_open_jobs(self) -> list[Job]:
         self._preempt()
         jobs, self._waiting = self._waiting, deque()
         return [job for job in jobs if not job.result.done()]
@@ -131,15 +133,16 @@ class TorchEngine:
             hidden_states.append(self._decoder.advance([job.generation.token_ids[-1] for job in self._running]))
         if admitted := self._admit():
             hidden_states.append(self._decoder.add([job.context() for job in admitted]))
-        if not self._running:
-            return
-        logits = self._model.logits(torch.cat(hidden_states))
-        requests = [job.request for job in self._running]
-        positions = [len(job.request.token_ids) + len(job.generation.token_ids) for job in self._running]
-        for job, (token_id, logprob) in zip(self._running, sample(logits, requests, positions), strict=True):
+        if self._running:
+            self._sample(torch.cat(hidden_states), self._running)
+
+    def _sample(self, hidden_states: Tensor, jobs: list[Job]) -> None:
+        logits, requests = self._model.logits(hidden_states), [job.request for job in jobs]
+        positions = [len(job.request.token_ids) + len(job.generation.token_ids) for job in jobs]
+        for job, (token_id, logprob) in zip(jobs, sample(logits, requests, positions), strict=True):
             job.append(token_id, logprob, self._version)
 
-    def _admit(self) -> list[_Job]:
+    def _admit(self) -> list[Job]:
         num_running = len(self._running)
         while self._waiting and len(self._running) < self._max_num_seqs:
             if not (job := self._waiting.popleft()).result.done():

@@ -23,14 +23,20 @@ def sample(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]
     choices: dict[int, tuple[int, float]] = {}
     for sampling, rows in rows_by_sampling.items():
         keys = torch.tensor([(requests[row].seed, positions[row]) for row in rows], device=logits.device)
-        token_ids, logprobs = _sample_alike(logits if len(rows) == len(requests) else logits[rows], sampling, keys)
+        token_ids, logprobs = sample_alike(logits if len(rows) == len(requests) else logits[rows], sampling, keys)
         choices.update(zip(rows, zip(token_ids.tolist(), logprobs.tolist(), strict=True), strict=True))
-    if not all(math.isfinite(logprob) for _, logprob in choices.values()):
-        raise Diverged("The model's logits are not finite: training has diverged. Lower actor.optim.lr.")
+    for _, logprob in choices.values():
+        check_finite(logprob)
     return [choices[row] for row in range(len(requests))]
 
 
-def _sample_alike(logits: Tensor, sampling: Sampling, keys: Tensor) -> tuple[Tensor, Tensor]:
+def check_finite(logprob: float) -> None:
+    if not math.isfinite(logprob):
+        raise Diverged("The model's logits are not finite: training has diverged. Lower actor.optim.lr.")
+
+
+def sample_alike(logits: Tensor, sampling: Sampling, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """`keys` has a seed and a position for each row. On a GPU, nothing here waits for a value."""
     if sampling.temperature not in (0, 1):
         logits = logits.float() / sampling.temperature
     probs = logits.softmax(-1, dtype=torch.float32)
@@ -43,9 +49,13 @@ def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
     if sampling.top_k is None and sampling.top_p == 1:
         return probs
     vocabulary = probs.shape[-1]
-    top = probs.topk(min(sampling.top_k or NUCLEUS_CANDIDATES, vocabulary)).values
-    mass = sampling.top_p * (top if sampling.top_k else probs).sum(-1, keepdim=True)
-    if sampling.top_k is None and (top.sum(-1, keepdim=True) < mass).any():
+    top = (
+        probs.topk(min(sampling.top_k or NUCLEUS_CANDIDATES, vocabulary)).values
+        if sampling.top_k or probs.is_cpu
+        else None
+    )
+    mass = sampling.top_p * (top if top is not None and sampling.top_k else probs).sum(-1, keepdim=True)
+    if top is None or (sampling.top_k is None and (top.sum(-1, keepdim=True) < mass).any()):
         top = probs.sort(descending=True).values
     last_kept = (top.cumsum(-1) < mass).sum(-1, keepdim=True).clamp(max=top.shape[-1] - 1)
     return probs * (probs >= top.gather(-1, last_kept))
