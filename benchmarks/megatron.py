@@ -19,7 +19,7 @@ import torch.distributed as dist
 from verl_like.algorithms.advantages import Advantage
 from verl_like.algorithms.aggregation import BatchSize
 from verl_like.cluster.collectives import init_default_group, use_interface_of
-from verl_like.cluster.hardware import find_device, prepare
+from verl_like.cluster.hardware import find_device, prepare, with_detected_target
 from verl_like.config.load import load_config
 from verl_like.config.planner import MegatronSplit, MemoryPlan
 from verl_like.learner.learner import load_learner
@@ -62,13 +62,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
 
-    found = find_device("auto")
+    config = with_detected_target(load_config([{"model.path": options.model}]))
+    found = find_device(config)
     if found.type == "cpu":
         importlib.import_module("tests.cpu_megatron.sitecustomize")
     use_interface_of("127.0.0.1")
-    init_default_group(dist.HashStore(), 0, 1, found.type, 600)
-    config, device = load_config([{"model.path": options.model}]), prepare(found)
-    files = read_model_files(config.model)
+    init_default_group(dist.HashStore(), 0, 1, config.target, 600)
+    files, device = read_model_files(config.model), prepare(found)
     vocabulary_size = files.config.get_text_config().vocab_size
     chunk_tokens = 2 ** (24 if found.type == "cpu" else 28) // vocabulary_size
     plan = MemoryPlan(options.dtype, options.pack_tokens, chunk_tokens, False, 1, 0)
