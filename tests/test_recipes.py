@@ -31,7 +31,9 @@ from verl_like.processes import GuardedProcess
 
 ROOT = Path(__file__).parents[1]
 FOLDER, BIN = ROOT / "recipes", Path(sys.executable).parent
-TOOL_TEMPLATE = "{% if tools %}{{ tools | map(attribute='function.name') | join }}{% endif %}" + CHAT_TEMPLATE
+TOOL_TEMPLATE = (
+    "{% if tools %}{{ tools | map(attribute='function.name') | join }}<tool_call>{% endif %}" + CHAT_TEMPLATE
+)
 
 
 class Shape(NamedTuple):
