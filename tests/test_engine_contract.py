@@ -34,6 +34,8 @@ STOPS = frozenset(range(6))
 # Long enough to fill a block of vLLM's prefix cache, which holds 128 tokens on a CPU.
 LONG_PROMPT = tuple(random.Random(1).choices(range(6, len(VOCABULARY)), k=140))
 ROPE = {"rope_theta": 500.0}
+# On a CPU, SGLang pads an MLP to a multiple of 32, but not its adapter.
+SHAPE = {"tie_word_embeddings": True, "intermediate_size": 64}
 
 
 class Subject:
@@ -43,7 +45,7 @@ class Subject:
         self.name, _, lora = kind.partition("+")
         self.loop, self.versions, self.models = asyncio.new_event_loop(), itertools.count(), {}
         stack.callback(self.loop.close)
-        path = save_model(folder / "model", "llama" if lora else "qwen2", tie_word_embeddings=True)
+        path = save_model(folder / "model", "llama" if lora else "qwen2", **SHAPE)
         GenerationConfig(do_sample=True, temperature=0.1, top_k=2, max_new_tokens=3).save_pretrained(path)
         settings = {"model.path": path, "model.lora_rank": 1 if lora else 0, "model.override_config": ROPE}
         settings |= {"data.max_prompt_length": 156, "data.max_response_length": 100, "rollout.name": "torch"}
@@ -80,7 +82,7 @@ class Subject:
         return engine
 
     def run(self, coroutine):
-        return self.loop.run_until_complete(asyncio.wait_for(coroutine, 600))
+        return self.loop.run_until_complete(asyncio.wait_for(coroutine, 180))
 
     async def update(self):
         """A change so large that nothing of the old weights could pass for the new."""

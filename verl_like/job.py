@@ -84,7 +84,7 @@ def prepare_job(config: Config, layout: Layout) -> Job:
             f"{len(train)} usable rows. Lower {size_key}."
         )
     validation = load(data.val_files, data.val_max_samples, "data.val_files") if data.val_files else None
-    shape = _model_shape(files, config, train.has_images)
+    shape = _model_shape(files, config, train.has_images, layout.device.type != "cpu")
     sets = [train] if validation is None else [train, validation]
     if (highest := max(prompts.highest_token_id for prompts in sets)) >= shape.vocabulary_size:
         raise ConfigError(
@@ -93,6 +93,8 @@ def prepare_job(config: Config, layout: Layout) -> Job:
         )
     longest = max(prompts.longest for prompts in sets)
     memory = plan_memory(config, shape, layout, longest)
+    if config.model.is_pure_bfloat16 and (memory.dtype != "bfloat16" or memory.megatron):
+        raise ConfigError("model.master_dtype=bfloat16 needs model.dtype=bfloat16 and actor.strategy=fsdp2.")
     if config.rollout.name != "torch":
         user_options(plan_server(config, files, memory))
     return Job(config, files, train, validation, layout, shape, memory)
@@ -139,6 +141,8 @@ def _describe_placement(job: Job) -> str:
         parts.append(f"sharded over {memory.sharding.fsdp_size}" if memory.sharding else str(memory.megatron))
         offloaded = {"weights": spread.param_offload, "optimizer": spread.optimizer_offload}
         parts += [f"{name} offloaded" for name, on in offloaded.items() if on]
+    on_host = {"reference": memory.takes_turns and job.config.needs_reference, "optimizer": memory.optimizer_offload}
+    parts += [f"{name} offloaded" for name, on in on_host.items() if on]
     if memory.sharding and memory.sequence_parallel_size > 1:
         parts.append(f"sequences split over {memory.sequence_parallel_size}")
     rollout = job.config.rollout
@@ -157,7 +161,7 @@ def _describe_set(prompts: PromptSet | None) -> str:
     return f"{len(prompts):,} rows" + "".join(f" ({n:,} long prompts {how})" for how, n in changes.items() if n)
 
 
-def _model_shape(files: ModelFiles, config: Config, has_images: bool) -> ModelShape:
+def _model_shape(files: ModelFiles, config: Config, has_images: bool, is_compiled: bool = False) -> ModelShape:
     module = build_without_weights(files, config.model, config.actor.freeze_vision_tower)
     parameters = list(module.parameters())
     text = files.config.get_text_config()
@@ -177,5 +181,6 @@ def _model_shape(files: ModelFiles, config: Config, has_images: bool) -> ModelSh
         num_heads=num_heads,
         num_experts=getattr(text, "num_experts", None) or 0,
         expert_size=getattr(text, "moe_intermediate_size", None) or 0,
-        tower_activations=tower_activations(module) if has_images else (0, 0),
+        tower_activations=tower_activations(module, is_compiled) if has_images else (0, 0),
+        has_head_norms=any(name.endswith("q_norm") for name, _ in module.named_modules()),
     )

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,9 +43,10 @@ class GuardedProcess:
         with contextlib.suppress(psutil.Error):
             descendants = psutil.Process(self.child.pid).children(recursive=True)
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            if self._grace_s:
-                os.killpg(self.child.pid, signal.SIGTERM)
-                psutil.wait_procs(descendants, self._grace_s)
+            for tick in range(10 * self._grace_s):
+                self.child.poll()  # until it is reaped, it counts as one of the group
+                os.killpg(self.child.pid, 0 if tick else signal.SIGTERM)
+                time.sleep(0.1)
             os.killpg(self.child.pid, signal.SIGKILL)
         for descendant in descendants:
             with contextlib.suppress(psutil.Error):

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import shutil
+import warnings
 from pathlib import Path
 
 import psutil
@@ -85,6 +86,16 @@ def prepare(device: Device) -> torch.device:
         # Outside the main thread, as in a Ray actor, memory comes in 64 MiB heaps. Only a larger pad keeps empty ones.
         libc.mallopt(top_pad, 128 << 20)
     return torch.device(device.type)
+
+
+def grow_segments(config: Config, device: torch.device) -> None:
+    """Packs of many sizes would fragment a GPU's memory. But a server cannot map such segments to read weights."""
+    is_set = any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ)
+    if device.type == config.target.torch_build == "cuda" and config.rollout.name == "torch" and not is_set:
+        torch.cuda.init()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # older releases lack its successor
+            torch.cuda.memory._set_allocator_settings("expandable_segments:True")
 
 
 def share_cores(workers_on_machine: int) -> None:

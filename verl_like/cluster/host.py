@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from verl_like.cluster.hardware import memory_metrics, prepare, spare_host_memory
+from verl_like.cluster.hardware import grow_segments, memory_metrics, prepare, spare_host_memory
 from verl_like.config.planner import Device, MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.learner.learner import load_learner
@@ -18,7 +18,7 @@ from verl_like.models.loading import load_for_generation
 from verl_like.rollout.engines.base import Engine
 from verl_like.rollout.engines.servers.own import OwnServer
 from verl_like.rollout.engines.servers.plan import plan_server
-from verl_like.rollout.engines.torch.engine import TorchEngine
+from verl_like.rollout.engines.torch import embedded_engine
 from verl_like.storage import Folder
 from verl_like.weights.broadcast import Named
 
@@ -37,6 +37,7 @@ class Host:
         self._config, self._files, self._plan, self._rank = config, files, plan, rank
         self._workers_here = workers_here
         self.device, self.dtype = prepare(device), getattr(torch, plan.dtype)
+        grow_segments(config, self.device)
         self.engine: Engine | None = None
         self.server: OwnServer | None = None
         if rank is not None:
@@ -50,7 +51,7 @@ class Host:
             self.engine_model = (
                 self.learner.model if shares_model else load_for_generation(config, files, self.dtype, self.device)
             )
-            self.engine = TorchEngine(self.engine_model, self._plan.max_num_seqs, self._plan.token_budget)
+            self.engine = embedded_engine(self.engine_model, self._plan)
             return self.engine
         indices = range(self._config.rollout.tensor_model_parallel_size)
         devices = [self.device if self.device.type == "cpu" else torch.device(self.device.type, i) for i in indices]

@@ -121,7 +121,7 @@ def check_disk(job: Job, run_folder: Path, state: TrainerState, has_checkpoint: 
     # A checkpoint is written before the one that it replaces is deleted.
     count = min(scheduled, trainer.max_actor_ckpt_to_keep or scheduled) + (1 if has_checkpoint or scheduled else 2)
     count = 0 if trainer.default_hdfs_dir else count
-    needed = (12 * count + 4) * job.shape.num_trainable
+    needed = (3 * count + 1) * (2 if job.config.model.is_pure_bfloat16 else 4) * job.shape.num_trainable
     existing = next(folder for folder in (run_folder, *run_folder.resolve().parents) if folder.exists())
     if needed > (free := shutil.disk_usage(existing).free):
         raise CheckpointError(
