@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Two files at a time, a thread each. A file's tests share its servers.
+PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 .PHONY: engines quickstart test test-slow lint format benchmark settings-page
 
@@ -8,10 +10,10 @@ quickstart: .venv/.base
 	$(BIN)/python -m verl_like.main_ppo --config-name=quickstart $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -q $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: .venv/.dev engines
-	NLTK_DATA=$(CURDIR)/.engines/nltk_data $(BIN)/pytest -q -m slow $(ARGS)
+	NLTK_DATA=$(CURDIR)/.engines/nltk_data $(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -31,7 +31,7 @@ class Folder:
 
     def read(self, name: str, start: int, end: int) -> bytes:
         file = UPath(self._location) / name
-        return file.fs.cat_file(file.path, start, end)
+        return file.fs.cat_file(file.path, start=start, end=end)
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
