@@ -88,7 +88,7 @@ def test_sweeps_multiply():
 
 def test_only_secrets_are_hidden():
     shown = {"max_tokens": 5, "prompt_key": "q", "eos_token_id": 2, "url": "https://a.invalid/v1"}
-    secret = dict.fromkeys(["api_key", "OPENAI_API_KEY", "hf_token", "token", "password", "Authorization"], "x")
+    secret = dict.fromkeys(["api_key", "OPENAI_KEY", "hf_token", "token", "password", "Authorization"], "x")
     assert hide_secrets({"headers": [shown | secret]}) == {"headers": [shown | dict.fromkeys(secret, "<hidden>")]}
 
 

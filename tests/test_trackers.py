@@ -72,6 +72,7 @@ def read_trackio(_):
     from trackio.sqlite_storage import SQLiteStorage
 
     runs = {name: SQLiteStorage.get_logs("verl_like", name) for name in SQLiteStorage.get_runs("verl_like")}
+    assert not any("hunter2" in str(SQLiteStorage.get_run_config("verl_like", name)) for name in runs)
     return {name: (*curves(rows, "step"), str(rows)) for name, rows in runs.items()}
 
 

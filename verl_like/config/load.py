@@ -21,6 +21,7 @@ from pydantic import ValidationError
 
 from verl_like.config.checks import check_combinations
 from verl_like.config.fates import PREFIX
+from verl_like.config.render import hide_secrets
 from verl_like.config.schema import Config, Origin, leaf_fields
 from verl_like.config.translate import native_key, translate
 from verl_like.errors import ConfigError
@@ -102,8 +103,11 @@ def _parse(text: str) -> Override:
     try:
         return OverridesParser.create().parse_override(text)
     except HydraException as error:
+        key, sign, value = text.partition("=")
+        shown = key + sign + hide_secrets(value, key)
+        cause = f": {str(error).splitlines()[0]}" if shown == text else ""  # it quotes the value
         raise ConfigError(
-            f"Cannot read {text!r}: {str(error).splitlines()[0]}.\n"
+            f"Cannot read {shown!r}{cause}.\n"
             "Write key=value, and quote a value with punctuation twice, for the shell and for Hydra: key=\"'a, {b}?'\"."
         ) from error
 
@@ -201,4 +205,4 @@ def _describe_invalid(error: ValidationError) -> Iterator[str]:
     for problem in error.errors():
         path = ".".join(map(str, problem["loc"]))
         key = next((key for key in leaf_fields() if f"{path}.".startswith(f"{key}.")), path)
-        yield f"{key}={problem['input']!r} is not valid. {problem['msg']}."
+        yield f"{key}={hide_secrets(problem['input'], path)!r} is not valid. {problem['msg']}."

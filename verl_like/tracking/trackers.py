@@ -98,6 +98,7 @@ class _Trackio:
         trainer, self._table = run.config.trainer, trackio.Table
         name = f"{trainer.experiment_name}-{run.id}"  # it knows a run by its name alone
         self._run = trackio.init(trainer.project_name, name, config=public_settings(run.config), resume="allow")
+        self._run.config.pop("_Command", None)  # the command line, where secrets are not hidden
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log(dict(metrics), step=step)
