@@ -47,6 +47,14 @@ def launch(text, **options):
         ("algorithm.filter_groups.metric=acc", "algorithm.filter_groups.metric=acc reward_model.reward_manager=dapo"),
         ("algorithm.adv_estimator=remax", "algorithm.adv_estimator=remax rollout.n=1"),
         ("@rollout.val_kwargs.do_sample=True", ""),
+        ("@rollout.name=trtllm +@actor.model_engine=megatron", "actor.strategy=megatron"),
+        ("@rollout.nnodes=0 @rollout.n_gpus_per_node=8", ""),
+        ("@actor.megatron.use_dist_checkpointing=False @actor.megatron.dist_checkpointing_path=sft", ""),
+        ("@actor.megatron.use_dist_checkpointing=True @actor.megatron.dist_checkpointing_path=null", ""),
+        (
+            "@model.lora.rank=4 @model.lora.type=canonical_lora @model.lora.target_modules=[linear_q,linear_fc1_up]",
+            "model.lora_rank=4 model.lora_alpha=32 model.target_modules=[q_proj,up_proj]",
+        ),
         (
             "trainer.n_gpus_per_node=8 @rollout.tensor_model_parallel_size=32",
             "trainer.n_gpus_per_node=8 rollout.tensor_model_parallel_size=8",
@@ -88,6 +96,9 @@ def test_a_launch_means_the_same_as_its_native_form(theirs, ours):
         "+@actor.megatron.override_transformer_config.num_layers=2",
         "+@model.override_config.attention_dropout=0.1",
         "@model.lora.rank=8 @model.lora.type=dora",
+        "@model.lora.rank=8 @model.lora.target_modules=[linear_proj,linear_kv_up_proj]",
+        "@actor.megatron.use_dist_checkpointing=True @actor.megatron.dist_checkpointing_path=sft",
+        "@ref.megatron.use_dist_checkpointing=True @ref.megatron.dist_checkpointing_path=sft",
         "+@ref.model.path=other",
         "@rollout.max_model_len=600",
         "@rollout.response_length=7",
@@ -102,6 +113,21 @@ def test_what_would_change_the_mathematics_is_refused_by_name(override):
     key = override.split()[-1].split("=")[0].lstrip("+@")
     with pytest.raises(ConfigError, match=re.escape(key)):
         launch(override)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "reward_model.reward_kwargs.judge.api_key=hunter2",
+        "reward_model.sandbox_fusion.url='https://a.invalid/?k=hunter2'",
+        "target.env.JUDGE_KEY=hunter2(",
+        "target.env.HF_TOKEN=[hunter2]",
+    ],
+)
+def test_an_error_names_the_key_and_not_the_secret(override):
+    with pytest.raises(ConfigError, match=override.split(".")[1]) as error:
+        launch(override)
+    assert "hunter2" not in str(error.value)
 
 
 def test_a_script_that_relies_on_verls_critic_is_refused():

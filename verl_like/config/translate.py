@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 from verl_like.config.fates import PREFIX, Fate, Rule, Values
+from verl_like.config.render import hide_secrets
 from verl_like.config.schema.trainer import Logger
 from verl_like.config.verl_keys import RULES
 from verl_like.errors import ConfigError
@@ -48,7 +49,7 @@ def translate(given: Values, one_step: Values) -> tuple[dict[str, Any], list[str
         elif value is None or value in rule.unless:
             accounts[Fate.UNUSED, _OFF].append(key)
         else:
-            problems.append(f"{key}={value} is not supported. {rule.reason}.")
+            problems.append(f"{key}={hide_secrets(value, key)} is not supported. {rule.reason}.")
     if problems:
         raise ConfigError("\n".join(problems))
 
@@ -157,7 +158,7 @@ def _settle_defaults(values: dict[str, Any], theirs: Values) -> Iterator[str]:
         values.get("model.lora_rank") or values.get("model.lora_adapter_path")
     ):
         values["actor.strategy"] = "fsdp2"
-        yield "hint: actor.strategy=megatron. FSDP2 trains adapters, to the same effect."
+        yield "hint: actor.strategy=megatron. Adapters are trained on FSDP2, without actor.megatron.*."
     if values.get("actor.strategy") == "megatron":
         yield "default: weight decay and actor.optim.betas apply to every parameter. Megatron spares norms and biases."
     elif theirs.get("trainer.use_legacy_worker_impl") != "disable":

@@ -11,10 +11,16 @@ _DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 _CORRECTION = "algorithm.rollout_correction"
 _TRANSFORMER = "actor.megatron.override_transformer_config"
 _OPTIMIZER = "actor.optim.override_optimizer_config"
+_DIST_PATH = "megatron.dist_checkpointing_path"
 _MEGATRON_MODULES = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_q": ["q_proj"],
+    "linear_k": ["k_proj"],
+    "linear_v": ["v_proj"],
     "linear_proj": ["o_proj"],
     "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc1_gate": ["gate_proj"],
+    "linear_fc1_up": ["up_proj"],
     "linear_fc2": ["down_proj"],
 }
 
@@ -26,6 +32,17 @@ def _limits(run: Values) -> list[int]:
 
 def _repeats_a_limit(value: object, run: Values) -> bool:
     return value in _limits(run) or "data.max_" in str(value)
+
+
+def _names_other_modules(value: object, _: Values) -> bool:
+    return not (isinstance(value, list) and set(map(str, value)) <= _MEGATRON_MODULES.keys())
+
+
+def _loads_dist_checkpoint(path: object, run: Values) -> bool:
+    return any(
+        path and run.get(f"{role}.megatron.use_dist_checkpointing") and run.get(f"{role}.{_DIST_PATH}") == path
+        for role in ("actor", "ref")
+    )
 
 
 _ALGORITHM = [
@@ -116,6 +133,12 @@ _MODEL = [
         "model.{hf_config_path,tokenizer_path} data.tokenizer ref.model*",
         "Config, tokenizer and reference policy all come from model.path",
     ),
+    refused(
+        f"{{actor,ref}}.{_DIST_PATH}",
+        "With use_dist_checkpointing, verl starts from these weights, and here they come from model.path. If they "
+        "were converted from it, drop this key. If not, export them to a Hugging Face folder and name that",
+        when=_loads_dist_checkpoint,
+    ),
     refused("model.external_lib", "Name a model's own code in its config, and set model.trust_remote_code"),
     refused("{actor,ref}.load_weight", "Weights are always loaded", unless=[True]),
     refused(_DTYPE_KEYS, "float16 needs loss scaling, which is not built. Use bfloat16", only=["float16", "fp16"]),
@@ -134,6 +157,11 @@ _MODEL = [
     mapped("model.lora.rank", "model.lora_rank"),
     mapped("model.lora.alpha", "model.lora_alpha"),
     mapped("model.lora.adapter_path", "model.lora_adapter_path"),
+    refused(
+        "model.lora.target_modules",
+        "Unless it lists only Megatron's plain layer names, write it as model.target_modules, with PEFT's names",
+        when=_names_other_modules,
+    ),
     mapped("model.lora.target_modules", "model.target_modules", _MEGATRON_MODULES),
     hint("model.lora.{merge,a2a_experimental,dropout_position}", "The engine gets the adapter, which has no dropout"),
     refused(
@@ -202,9 +230,16 @@ _DATA_AND_REWARDS = [
 _PLACEMENT_AND_SPEED = [
     refused("trainer.device", "There is no hardware target for it", unless=["cuda", "cpu", "flagos"]),
     mapped(
-        "model_engine actor.strategy", "actor.strategy", dict.fromkeys(["dp", "fsdp", "veomni", "torchtitan"], "fsdp2")
+        "{actor.,}model_engine actor.strategy",
+        "actor.strategy",
+        dict.fromkeys(["dp", "fsdp", "veomni", "torchtitan"], "fsdp2"),
     ),
-    mapped("rollout.name", values={"hf": "torch"}),
+    mapped("rollout.name", values={"hf": "torch", "trtllm": "auto"}),
+    unused(
+        "actor_rollout_ref.rollout.n_gpus_per_node",
+        "Engines have devices of their own only if rollout.nnodes is above 0",
+        when=lambda _, run: not run.get("rollout.nnodes"),
+    ),
     refused("trainer.v1.trainer_mode", "Write async training with async_training.*", unless=["sync"]),
     mapped("actor.use_rollout_log_probs", "async_training.use_rollout_log_probs"),
     hint(
@@ -293,9 +328,10 @@ _RUN_CONTROL = [
     ),
     unused(
         "*profiler.* trainer.{*profile*,*nsight*} rollout.{trace.*,prometheus.*,disable_log_stats,moe_load_*} "
-        "actor.calculate_entropy *.full_determinism",
+        "actor.calculate_entropy",
         "The metrics are always the same, and there is no profiler",
     ),
+    unused("*.full_determinism", "Sampling and the data order are seeded, but kernels are not made deterministic"),
     unused(
         "*.mtp* *.qat* *.router_replay.* rollout.{quantization_config_file,skip_dump_dir} skip.* distillation.*",
         "It belongs to a feature that is off",

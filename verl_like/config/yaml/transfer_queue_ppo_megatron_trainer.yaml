@@ -1,0 +1,1 @@
+defaults: [ppo_megatron_trainer, _self_]

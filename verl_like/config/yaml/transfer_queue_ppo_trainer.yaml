@@ -1,0 +1,1 @@
+defaults: [ppo_trainer, _self_]
