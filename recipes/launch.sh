@@ -17,10 +17,10 @@ prepare() {
 
 # launch CONFIG [key=value ...]: trains here, or as a job on the Ray cluster at RAY_API_SERVER_ADDRESS.
 launch() {
-  local run=(-m verl_like.main_ppo "--config-name=$1" ${ENGINE_PYTHON:+"rollout.python=$ENGINE_PYTHON"} "${@:2}")
+  local run=(-m verl_like.main_ppo ${ENGINE_PYTHON:+"rollout.python=$ENGINE_PYTHON"} "${@:2}")
   if [[ -n ${RAY_API_SERVER_ADDRESS:-} ]]; then
     exec ray job submit --working-dir "$RECIPES/.." --runtime-env "$RECIPES/../examples/ray/runtime_env.yaml" -- \
-      python "${run[@]}" --config-dir=recipes/configs
+      python "${run[@]}" "--config-name=recipes/configs/$1"
   fi
-  exec "$PYTHON" "${run[@]}" "--config-dir=$RECIPES/configs"
+  exec "$PYTHON" "${run[@]}" "--config-name=$RECIPES/configs/$1"
 }

@@ -80,7 +80,8 @@ def test_a_new_target_is_one_file(tmp_path):
     (tmp_path / "hardware/site.yaml").write_text(
         "# @package _global_\ndefaults: [nvidia, _self_]\ntarget: {env: {A: b}}"
     )
-    config = load_config(["hardware=site"], config_dir=tmp_path)
+    config = load_config(["hardware=site", "target.env.USE_FLAGGEMS=false"], config_dir=tmp_path)
+    assert config.target.env["USE_FLAGGEMS"] == "false"
     assert (config.hardware, config.target.collectives, config.target.env["A"]) == ("site", "nccl", "b")
     (tmp_path / "printed.yaml").write_text(to_yaml(config))
     assert load_config(["hardware=cpu"], config_name=str(tmp_path / "printed.yaml")) == load_config(["hardware=cpu"])
@@ -161,7 +162,9 @@ def test_the_doctor_gives_the_fix(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(doctor, "BACK_ENDS", {"flagcx": "flagcx", "flag-gems": "flag_gems"})
     monkeypatch.setattr(doctor, "SHARED_MEMORY", "/proc")
     os.environ |= {"PYTHONPATH": str(tmp_path), "NCCL_SOCKET_IFNAME": "absent0", "NVTE_FUSED_ATTN": "1"}
-    assert doctor.main(["hardware=rocm"]) == 1
+    (tmp_path / "hardware").mkdir()
+    (tmp_path / "hardware/site.yaml").write_text("# @package _global_\ndefaults: [rocm, _self_]")
+    assert doctor.main(["hardware=site", f"--config-dir={tmp_path}"]) == 1
     report = capfd.readouterr().out
     for fix in ["'torch>=99'", "Try hardware=auto", "unset NVTE_FUSED_ATTN", "=absent0 names no", "--shm-size"]:
         assert fix in report

@@ -28,6 +28,7 @@ from verl_like.config.load import load_config
 from verl_like.config.planner import Layout
 from verl_like.errors import Starved
 from verl_like.processes import GuardedProcess
+from verl_like.rewards.builtin import compute_score
 
 ROOT = Path(__file__).parents[1]
 FOLDER, BIN = ROOT / "recipes", Path(sys.executable).parent
@@ -78,13 +79,13 @@ RECIPES = {
 IN_BFLOAT16 = ("geometry3k_qwen2.5_vl_7b_bf16", "geometry3k_qwen2.5_vl_32b")
 
 
-def config_of(name, *overrides):
+def config_of(name, *overrides, **options):
     """`echo` stands in for Python, and so shows what the script would run."""
     command = [FOLDER / f"{name}.sh", "--cfg"]
     words = subprocess.check_output(command, env=os.environ | {"PYTHON": "echo"}, text=True).split()
     flags = dict(word.split("=") for word in words if word.startswith("--config"))
     own = [word for word in words[2:] if not word.startswith("--")]
-    return load_config([*own, *overrides], config_name=flags["--config-name"], config_dir=flags["--config-dir"])
+    return load_config([*own, *overrides], config_name=flags["--config-name"], **options)
 
 
 def shape_of(config):
@@ -128,6 +129,23 @@ def test_the_rewards():
     ]
     cases = [("0.5", "stop"), ("0.5", "length"), ("2", "stop")]
     assert [finished_box(right, *case) for case in cases] == [1, 0, 0]
+
+
+def test_the_32b_recipes_reward_fires_on_a_raw_row(tiny_model, tmp_path):
+    row = {"question": "2+2?", "answer": "It is <<2+2=4>>4 thousand.\n#### 4,000"}
+    (file := tmp_path / "raw.jsonl").write_text(json.dumps(row))
+    config = config_of("gsm8k_qwen2.5_32b_megatron", f"model.path={tiny_model('qwen2')}")
+    tokenizer = job.read_model_files(config.model).tokenizer
+    prompt = job.load_prompts((str(file),), config.data, tokenizer, max_samples=None, seed=0, key="data")[0]
+    assert r"\boxed{}" in prompt.text
+    assert [compute_score(prompt.data_source, rf"\boxed{{{n}}}", prompt.truth)["score"] for n in (4000, 4)] == [1, 0]
+
+
+def test_a_recipe_runs_on_a_target_of_your_own(tmp_path):
+    (tmp_path / "hardware").mkdir()
+    (tmp_path / "hardware/site.yaml").write_text("# @package _global_\ndefaults: [nvidia, _self_]")
+    config = config_of("geometry3k_qwen2.5_vl_7b_dapo", "hardware=site", config_dir=tmp_path)
+    assert (config.hardware, config.target.collectives, config.rollout.n) == ("site", "nccl", 5)
 
 
 def test_the_filter_on_the_group_mean(settings):

@@ -50,8 +50,10 @@ for found in importlib.metadata.distributions(name=sys.argv[1]):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m verl_like.doctor", description="Check this machine.")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as hardware=rocm or rollout.python=...")
+    parser.add_argument("--config-dir", help="a folder with your own hardware/<name>.yaml")
+    arguments = parser.parse_intermixed_args(argv)
     try:
-        config = hardware.with_detected_target(load_config(parser.parse_args(argv).overrides))
+        config = hardware.with_detected_target(load_config(arguments.overrides, config_dir=arguments.config_dir))
     except RunError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

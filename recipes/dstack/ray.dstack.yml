@@ -16,6 +16,8 @@ commands:
     if [ "$DSTACK_NODE_RANK" = 0 ]; then
       ray start --block --head --port=6379 --node-ip-address="$DSTACK_MASTER_NODE_IP"
     else
+      # The head may still be downloading.
+      until ray health-check --address="$DSTACK_MASTER_NODE_IP:6379"; do sleep 10; done
       ray start --block --address="$DSTACK_MASTER_NODE_IP:6379"
     fi
 # dstack forwards it over SSH. On the machine, Ray's dashboard listens on loopback.

@@ -1,10 +1,13 @@
 """`target.*`: what a file in `yaml/hardware/` says of a kind of device."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveFloat
+from pydantic import BeforeValidator, PositiveFloat
 
 from verl_like.config.schema.base import Section, Strings
+
+# Hydra reads NAME=false as a boolean.
+Variable = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)]
 
 
 class TargetConfig(Section):
@@ -22,7 +25,7 @@ class TargetConfig(Section):
     """And only if this program is installed."""
     variable: str | None = None
     """`hardware=auto` takes this target only if this environment variable is 1."""
-    env: dict[str, str | None] = {}
+    env: dict[str, Variable | None] = {}
     """Variables for the workers and their engines, where your own environment has not set them."""
     forwarded_env: Strings = ()
     """Patterns of the variables that go from your shell to a cluster's workers, besides those above."""
