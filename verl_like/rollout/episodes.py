@@ -69,7 +69,8 @@ class RolloutWorker:
         ] * validation.n
 
     async def run_group(self, task: GroupTask) -> Group:
-        prompt = await self._images.decoded(task.prompt)
+        is_repeatable = self._config.target.device == "cpu" and self._config.rollout.name == "torch"
+        prompt = await self._images.decoded(task.prompt, in_waves=is_repeatable)
         samplings = self._validation if task.is_validation else self._training
         entropy = np.random.SeedSequence([self._config.trainer.seed, task.is_validation, task.id])
         seeds = (entropy.generate_state(len(samplings), np.uint64) >> 1).tolist()

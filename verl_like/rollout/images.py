@@ -18,10 +18,15 @@ class ImageDecoder:
         self._processor, self._for_servers = processor, for_servers
         self._wave: list[Prompt] = []
 
-    async def decoded(self, prompt: Prompt) -> Prompt:
-        """Prompts that come together return together, so that an engine's batches do not depend on threads' timing."""
+    async def decoded(self, prompt: Prompt, in_waves: bool) -> Prompt:
+        """In waves, prompts that come together return together, so that batches do not depend on threads' timing.
+
+        Otherwise the engine starts on the first, and the others are decoded ahead of it.
+        """
         if self._processor is None:
             return prompt
+        if not in_waves:
+            return await asyncio.to_thread(self._decode_prompt, prompt)
         if not self._wave:
             self._decoding = asyncio.create_task(self._decode_wave())
         self._wave.append(prompt)

@@ -79,7 +79,7 @@ class ServerEngine:
         rest = dataclasses.replace(request.sampling, max_tokens=request.sampling.max_tokens - len(generation.token_ids))
         context, processor = [*request.token_ids, *generation.token_ids], self._plan.files.images
         token_ids, urls = server_inputs(context, request.images, processor)
-        options = processor and processor.server_options
+        options = processor.server_options if processor else None
         leg = Leg(next(self._leg_ids), token_ids, rest, request.seed, self._adapter, urls, options)
         self._legs[leg.id], version = leg.adapter, self._version
         try:
