@@ -1,15 +1,18 @@
 """Real megatron-core over gloo, against transformers, the oracle and FSDP2. Each launch of ranks runs many cases."""
 
+import importlib
 import math
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.megatron_ranks import launch, process_group
 from tests.oracle import relative_error
@@ -24,6 +27,7 @@ from verl_like.errors import CheckpointError, ConfigError
 from verl_like.learner.learner import load_learner
 from verl_like.learner.megatron import weight_files
 from verl_like.learner.state_files import write_state
+from verl_like.models import flash_tower
 from verl_like.models.files import read_model_files
 from verl_like.records import Family, Pack
 from verl_like.storage import Folder
@@ -34,25 +38,40 @@ TP_SP = replace(TP, sequence_parallel=True)
 PP, CP, EP = MegatronSplit(pipeline=2), MegatronSplit(context=2), MegatronSplit(expert=2)
 OFFLOAD = {"param_offload": True, "optimizer_offload": True}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def rewritten(path, folder, change, **settings):
+    """A copy of a model, with other weights and settings."""
+    shutil.copytree(path, folder, dirs_exist_ok=True)
+    save_file(change(load_file(f"{path}/model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+    AutoConfig.from_pretrained(path, **settings).save_pretrained(folder)
+    return str(folder)
+
+
+def without_head(weights):
+    return {name: weight for name, weight in weights.items() if name != "lm_head.weight"}
 
 
 @pytest.fixture(scope="module")
 def models(tiny_model, tmp_path_factory):
     """Llama's embeddings are tied, Qwen2 has biases, and 2 divides no vocabulary. Qwen3's stages are uneven."""
     assert len(VOCABULARY) % 2
+    in_a_prompt, tied = random_groups()[0][0][0], tmp_path_factory.mktemp("tied")
     return {
         "llama": tiny_model("llama", rope_parameters=LLAMA3_ROPE | {"original_max_position_embeddings": 16}),
-        "qwen2": tiny_model("qwen2"),
-        "qwen3": tiny_model("qwen3", num_hidden_layers=3),
+        "qwen2": tiny_model("qwen2", pad_token_id=in_a_prompt),
+        "qwen3": tiny_model("qwen3", num_hidden_layers=3, rope_parameters=YARN),
         "qwen3_moe": tiny_model("qwen3_moe", norm_topk_prob=True),
         "partly dense qwen3_moe": tiny_model("qwen3_moe", mlp_only_layers=[0]),
         "qwen2_5_vl": tiny_model("qwen2_5_vl"),
+        "tied qwen2_5_vl": rewritten(tiny_model("qwen2_5_vl"), tied, without_head, tie_word_embeddings=True),
         "rows": write_rows(tmp_path_factory.mktemp("images") / "rows.parquet"),
     }
 
 
 def replay_of(family, models, split, *overrides, **options):
-    groups = image_groups(models[family], models["rows"]) if family == "qwen2_5_vl" else None
+    groups = image_groups(models[family], models["rows"]) if "vl" in family else None
     return Replay(models[family], *overrides, **{"groups": groups, "token_budget": 24} | options, megatron=split)
 
 
@@ -85,7 +104,7 @@ def assert_same_logits(learner, model):
 
 
 def assert_loads_and_exports(family, path, split, folder):
-    auto_class = AutoModelForImageTextToText if family == "qwen2_5_vl" else AutoModelForCausalLM
+    auto_class = AutoModelForImageTextToText if "vl" in family else AutoModelForCausalLM
     learner, model = (
         fresh_learner(path, split, f"actor.freeze_vision_tower={split.tensor > 1}"),
         auto_class.from_pretrained(path),
@@ -108,19 +127,30 @@ def assert_loads_and_exports(family, path, split, folder):
         torch.testing.assert_close(dict(fresh_learner(str(folder), split).weights()), dict(model.named_parameters()))
 
 
+def assert_two_steps(family, models, split, beside_fsdp2):
+    """The second step runs on what the first has left in Megatron's buffers."""
+    settings = *KL_AND_ENTROPY, "actor.optim.clip_grad=0.05", "actor.ppo_mini_batch_size=2"
+    assert_equals_oracle(replay := replay_of(family, models, split, *settings))
+    assert len(replay.updates) == 2
+    if beside_fsdp2:
+        fsdp2 = replay_of(family, models, None, *settings, sharding=Sharding(dist.get_world_size()))
+        fsdp2.run()
+        assert relative_error(replay.change(), fsdp2.change()) < 1e-3
+
+
 def each_family(cases, models, folder):
     for number, (split, families) in enumerate(cases.items()):
         with process_group():
             for family in families:
                 print(split, family, file=sys.stderr)  # shown with a failure
                 assert_loads_and_exports(family, models[family], split, folder / f"{number}-{family}")
-                assert_equals_oracle(replay_of(family, models, split, *KL_AND_ENTROPY, "actor.optim.clip_grad=0.05"))
+                assert_two_steps(family, models, split, beside_fsdp2=family == families[0])
 
 
 ON_TWO = {
     TP: ["llama", "qwen2"],
     TP_SP: ["qwen3", "qwen3_moe", "qwen2_5_vl"],
-    PP: ["llama", "qwen3", "partly dense qwen3_moe"],
+    PP: ["llama", "qwen3", "partly dense qwen3_moe", "tied qwen2_5_vl"],
     DP: ["qwen2", "qwen2_5_vl"],
     EP: ["qwen3_moe"],
     CP: ["llama", "qwen2_5_vl"],
@@ -220,7 +250,7 @@ def test_steps_equal_fsdp2s_and_a_checkpoint_resumes_under_any_layout(models, tm
     launch(resume_both_kinds, 2, tmp_path, models, tmp_path)
 
 
-def misfits(models):
+def on_one_device(models, folder):
     with process_group():
         for change in ("num_hidden_layers=3", "intermediate_size=40"):
             with pytest.raises(ConfigError, match="lacks a weight"):
@@ -231,6 +261,25 @@ def misfits(models):
         assert_equals_oracle(replay)
         assert fed == [sum(len(prompt) + sum(len(ids) - 1 for ids, _ in responses) for prompt, responses, _ in groups)]
 
+        def rounded(weights):
+            return {name: weight.bfloat16() for name, weight in weights.items()}
 
-def test_one_device_feeds_each_prompt_once_and_refuses_weights_that_do_not_fit(models, tmp_path):
-    launch(misfits, 1, tmp_path, models)
+        path = rewritten(models["qwen3_moe"], folder / "bfloat16", rounded, dtype="bfloat16")
+        (final := folder / "final").mkdir()
+        fresh_learner(path, DP).export(final)
+        stored = {name: weight.float() for name, weight in load_file(f"{path}/model.safetensors").items()}
+        torch.testing.assert_close(load_file(final / "model.safetensors"), stored, rtol=0, atol=0)
+
+        # A GPU's attention, without the fused head, which would need Triton's interpreter.
+        importlib.import_module("tests.gpu.flash_stand_in")
+        with (
+            mock.patch("verl_like.models.attention.uses_kernels", return_value=True),
+            mock.patch("verl_like.learner.megatron.stage.uses_kernels", return_value=True),
+        ):
+            replay = replay_of("qwen2_5_vl", models, replace(DP, **OFFLOAD), *KL_AND_ENTROPY, recompute=True)
+            assert replay.learner.model.tower.visual.config._attn_implementation == flash_tower.IMPLEMENTATION
+            assert_equals_oracle(replay)
+
+
+def test_shared_prompts_flash_attention_and_weights_that_are_bfloat16_or_do_not_fit(models, tmp_path):
+    launch(on_one_device, 1, tmp_path, models, tmp_path)

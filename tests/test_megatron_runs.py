@@ -82,6 +82,8 @@ def test_a_cpu_without_the_stand_in_is_told_why_it_cannot_train(settings):
         ("gemma3_text", {}, "covers llama, .* is gemma3_text"),
         ("llama", {"model.override_config.attention_bias": True}, "llama with attention_bias"),
         ("llama", {"model.lora_rank": 4}, "does not cover LoRA"),
+        ("llama", {"model.master_dtype": "bfloat16"}, "does not cover model.master_dtype=bfloat16"),
+        ("qwen3_moe", {"model.override_config": {"num_experts_per_tok": 1, "norm_topk_prob": True}}, "one expert"),
         ("llama", {"actor.megatron.fp8": "e4m3"}, "needs Transformer Engine"),
         ("llama", {"trainer.executor": "local"}, "executor=auto"),
         ("llama", TP | PP, r"tensor_model_parallel_size=2 x pipeline_model_parallel_size=2 must divide the 2 devices"),

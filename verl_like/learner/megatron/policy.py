@@ -50,7 +50,8 @@ class MegatronPolicy:
                 for block, span in within(self.model.weight_map.blocks(name)[0], 0, parameter.numel()):
                     parameter.view(-1)[span] = stored.read(block).flatten()
         self.masters_changed()
-        self._leave_device()
+        with self.running(trains=False):
+            self.model.choose_tower_kernels()
 
     def forward(self, pack: Pack) -> ScoredStates:
         """Before the last stage, the states are those that the next one takes."""

@@ -19,6 +19,7 @@ from verl_like.learner.megatron.layers import Norm, PackLayout, layer_spec, use_
 from verl_like.learner.megatron.mapping import Place, WeightMap
 from verl_like.learner.ulysses import split_attention
 from verl_like.models.files import ModelFiles
+from verl_like.models.kernels import uses_kernels
 from verl_like.models.vision import Vision, tower_of
 from verl_like.records import Pack
 
@@ -63,7 +64,7 @@ class Stage(GPTModel):
             at * per_stage,
             *(Place(group.rank(), group.size()) for group in (groups.tp, groups.ep, groups.expt_tp)),
         )
-        self.rotary = type(decoder.rotary_emb)(text)
+        self.rotary, self._padding_id = type(decoder.rotary_emb)(text), decoder.embed_tokens.padding_idx
         self.tower, self._vision = nn.ModuleDict(), None
         if self.pre_process and files.images:
             with device:
@@ -95,6 +96,8 @@ class Stage(GPTModel):
         states = None
         if self.pre_process:
             states = self.embedding.word_embeddings(token_ids)
+            if self._padding_id is not None:  # transformers gives that row no gradient, and chat templates use it
+                states = torch.where(token_ids[:, None] == self._padding_id, states.detach(), states)
             if self._vision is not None:
                 images = [image.shifted(-context.rank() * len(token_ids)) for image in pack.images]
                 states = self._vision.embed(states, images).embeddings
@@ -114,6 +117,12 @@ class Stage(GPTModel):
         """Of this rank's part of the padded vocabulary."""
         weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
         return self.output_layer(hidden_states, weight)[0]
+
+    @torch.no_grad()
+    def choose_tower_kernels(self) -> None:
+        """Call it with the weights loaded and on the device, since it makes a trial."""
+        if self._vision is not None and uses_kernels(self.device, dtype := self.config.params_dtype):
+            self._vision.use_kernels(torch.empty(0, device=self.device, dtype=dtype))
 
     def recompute_activations(self) -> None:
         settings = self.config

@@ -18,11 +18,14 @@ def check_megatron(config: Config, files: ModelFiles) -> None:
         )
     features = {
         "LoRA": config.model.uses_lora,
+        "model.master_dtype=bfloat16": config.model.is_pure_bfloat16,
         f"{kind} with attention_bias": getattr(text, "attention_bias", False),
         f"{kind} with mlp_bias": getattr(text, "mlp_bias", False),
         f"{kind} with hidden_act={text.hidden_act}": text.hidden_act != "silu",
         f"{kind} with a sliding_window": getattr(text, "sliding_window", None),
         f"{kind} with longrope": text.rope_parameters["rope_type"] == "longrope",
+        f"{kind} with norm_topk_prob for one expert a token": getattr(text, "norm_topk_prob", False)
+        and text.num_experts_per_tok == 1,
     }
     if uncovered := [name for name, is_used in features.items() if is_used]:
         raise ConfigError(f"actor.strategy=megatron does not cover {uncovered[0]}. Set actor.strategy=fsdp2.")
