@@ -28,7 +28,7 @@ def launch_all():
     adamw.step([zeros(2048) for _ in range(4)], 1, 5, 1e-6, (0.9, 0.999), 0.01)
     paged.write(zeros(2, 4, 128), zeros(2, 4, 128), longs, 0)
     tables = zeros(4, 6, dtype=torch.int32), longs, longs.int(), longs
-    for kv_heads, ratio, dim in ((4, 7, 128), (8, 2, 128), (1, 4, 256)):
+    for kv_heads, ratio, dim in ((4, 7, 128), (8, 2, 128), (1, 4, 256), (2, 1, 8)):
         options = {"kv_heads": kv_heads, "num_slots": 64, "layer_offset": 0, "scale": None, "window": None}
         paged.attend(zeros(2, kv_heads * ratio, dim), *tables, **options)
 

@@ -45,7 +45,8 @@ def test_each_vision_family(tiny_model, family, tmp_path, uncompiled):
         ("qwen3", [], True, 2),
         # The first layer's input has no gradient.
         pytest.param("qwen2", [LORA], False, 3, marks=slow),
-        pytest.param("gemma3_text", [], False, 4, marks=slow),
+        # With gradients, layers with a window have a graph of their own.
+        pytest.param("gemma3_text", [], False, 3, marks=slow),
         pytest.param("qwen2_5_vl", [], True, 4, marks=slow),
         pytest.param("qwen3_vl", [], False, 4, marks=slow),
     ],

@@ -248,7 +248,8 @@ class _Sizes:
     def graph_memory(self) -> int:
         """The logits and probabilities of a decode step, which its CUDA graph keeps while the engine sleeps."""
         is_embedded = self.has_kernels and not (self.uses_servers or self.config.rollout.servers)
-        return is_embedded * self.most_rows * 12 * self.shape.vocabulary_size
+        sorts = any(own.top_p < 1 and not own.top_k for own in (self.config.rollout, self.config.rollout.val_kwargs))
+        return is_embedded * self.most_rows * (48 if sorts else 12) * self.shape.vocabulary_size
 
     @property
     def weights(self) -> int:

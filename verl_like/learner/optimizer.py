@@ -27,7 +27,7 @@ class MasterOptimizer:
         # All that lasts is allocated now: what does not fit shows at once, and the heap does not fragment.
         for master in self._masters:
             home = {"device": "cpu", "pin_memory": master.is_cuda} if offload else {"device": master.device}
-            moments = {kind: torch.zeros(master.shape, dtype=master.dtype, **home) for kind in MOMENTS}  # type: ignore[call-overload]
+            moments = {kind: torch.zeros(master.shape, dtype=master.dtype, **home) for kind in MOMENTS}
             step = torch.zeros((), device="cpu" if self._is_rounded else master.device)
             self._adam.state[master] = moments | {"step": step}
 

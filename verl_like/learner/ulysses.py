@@ -5,7 +5,7 @@ import math
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+from torch.distributed._functional_collectives import all_to_all_single, all_to_all_single_autograd, wait_tensor
 
 from verl_like.learner.policy import ScoredStates
 from verl_like.models.attention import Attention, Layer, PackedAttention
@@ -60,4 +60,6 @@ def join_split(values: Tensor, states: ScoredStates, pack: Pack, group: dist.Pro
 
 def _exchange(states: Tensor, group: dist.ProcessGroup, split: int, join: int) -> Tensor:
     sent = torch.stack(states.chunk(group.size(), split))
-    return torch.cat(wait_tensor(all_to_all_single_autograd(sent, None, None, group)).unbind(), join)
+    # Inside a compiled layer's attention operator, some releases cannot reach the kind with a gradient.
+    exchange = all_to_all_single_autograd if sent.requires_grad else all_to_all_single
+    return torch.cat(wait_tensor(exchange(sent, None, None, group)).unbind(), join)

@@ -83,6 +83,7 @@ def _run(layer: nn.Module, states: Tensor, *args: Any, **kwargs: Any) -> Any:
     for name in ("position_ids", "cu_seqlens"):
         if kwargs.get(name) is not None:
             _any_length(kwargs[name], -1)
+    states = states.clone() if states._is_view() else states  # as the first layer's may be; a view has its own graph
     # All kinds of layer in the process count toward one limit, which each thread and task has for itself.
     torch._dynamo.config.cache_size_limit = 64
     return _compiled_forward()(layer, _any_length(states, -2), *args, **kwargs)

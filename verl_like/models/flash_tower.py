@@ -29,7 +29,7 @@ def use_flash(tower: Any) -> None:
     for block in tower.blocks:
         compile_tower_layer(block)
     if type(projection := tower.patch_embed.proj) is nn.Conv3d:
-        projection.forward = functools.partial(_as_product, projection)
+        projection.forward = functools.partial(_as_product, projection)  # type: ignore[method-assign]
 
 
 def _as_product(convolution: nn.Conv3d, patches: Tensor) -> Tensor:

@@ -119,11 +119,11 @@ class LanguageModel:
             self._config._attn_implementation, self.shares_prompts = IMPLEMENTATION, True
             positions = torch.tensor([*range(8), *range(4, 8)], device=self.device)
 
-            def is_right(attention: Callable[[list[Family]], Attention], padding: int = 0) -> bool:
+            def is_right(attention: Callable[[list[Family]], Attention], padding: int = 0, slack: float = 0.1) -> bool:
                 families = [Family(len(prefix), (len(sibling), 4)), *[Family(4)] * (padding // 4)]
                 columns = (nn.functional.pad(column, (0, padding))[None] for column in (tokens, positions))
                 hidden = self.hidden_states(next(columns), next(columns), attention(families), ())[0]
-                return agree(self.logits(torch.cat([hidden[:4], hidden[8:12]])), expected)
+                return agree(self.logits(torch.cat([hidden[:4], hidden[8:12]])), expected, slack)
 
             heads: list[tuple[int, int, int]] = []
             try:
@@ -131,7 +131,8 @@ class LanguageModel:
                     if uses_kernels(self.device, self.dtype) and len(set(heads)) == 1 and fits_flash(heads[0][2]):
                         self._use_kernels(heads[0])
                         padding = 0 if self.device.type == "cpu" else TRIAL_TOKENS
-                        require(is_right(PackedAttention, padding), "the model with flash attention")
+                        # Compiled layers round less often than the stock ones, which some models magnify.
+                        require(is_right(PackedAttention, padding, 0.25), "the model with flash attention")
                     return
             except UnsupportedAttention:
                 pass

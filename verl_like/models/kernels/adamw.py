@@ -1,5 +1,8 @@
 """AdamW on bfloat16 weights and moments: computed in float32, and stored with stochastic rounding."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,5 +1,8 @@
 """Logits -> log-probs and entropies in one read, and their gradient in one more, written over the logits."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import torch
 import triton
 import triton.language as tl

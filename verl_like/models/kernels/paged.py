@@ -7,6 +7,9 @@ The host cuts the work into tasks: a run of pages, and the neighbouring rows tha
 rows of its group, which is how its K/V is read once. A long context is several tasks, which a second kernel merges.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import torch
 import triton
 import triton.language as tl
