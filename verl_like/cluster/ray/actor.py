@@ -60,6 +60,10 @@ class DeviceActor:
         self._groups: dict[int, asyncio.Task[Group]] = {}
         self._channel: Broadcast | None = None
         set_environment(setup.config.target)
+        # Megatron overlaps its tensor-parallel calls only if kernels start in order. CUDA reads this as it starts.
+        queues, split = "CUDA_DEVICE_MAX_CONNECTIONS", setup.plan.megatron
+        if split and split.tensor > 1 and queues not in setup.config.target.env:
+            os.environ.setdefault(queues, "1")
         collectives.use_interface_of(self._address)
         transformers.logging.disable_progress_bar()
         # Ray warns of blocking calls in an async actor, and blocking is what this one is for.
