@@ -14,7 +14,7 @@ import time
 
 import aiohttp
 
-from verl_like.cluster.hardware import find_device
+from verl_like.cluster.hardware import find_device, with_detected_target
 from verl_like.cluster.host import Host
 from verl_like.config.load import load_config
 from verl_like.config.planner import MemoryPlan
@@ -24,12 +24,12 @@ from verl_like.rollout.engines.servers.api import Leg
 
 PATHS = {"vllm": "/inference/v1/generate", "sglang": "/generate"}
 # Requests at once, tokens each, and timed rounds.
-LOADS = [(64, 32, 7), (4096, 2, 3)]
+LOADS = [(64, 32, 41), (4096, 2, 3)]
 
 
 async def main(config):
     files = read_model_files(config.model)
-    host = Host(config, files, MemoryPlan("float32", 1, 1, False, 64, 0), find_device(config.hardware), rank=None)
+    host = Host(config, files, MemoryPlan("float32", 1, 1, False, 64, 0), find_device(config), rank=None)
     engine = await host.start_engine()
     await engine.wake()
     url, rng = engine.api._url + PATHS[config.rollout.name], random.Random(0)
@@ -70,4 +70,4 @@ async def main(config):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(load_config(sys.argv[1:])))
+    asyncio.run(main(with_detected_target(load_config(sys.argv[1:]))))
