@@ -1,4 +1,4 @@
-"""Where the GPU path runs. Triton's interpreter has no arithmetic in bfloat16, and float32 allows sharper bounds."""
+"""Where the GPU path runs. On a CPU, float32 allows sharp bounds, and bfloat16 tries the bounds that a GPU gets."""
 
 import os
 
@@ -6,7 +6,8 @@ import torch
 
 ON_GPU = os.getenv("TRITON_INTERPRET") != "1"
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-DTYPE_NAME = "bfloat16" if ON_GPU else "float32"
+IN_BFLOAT16 = ON_GPU or os.getenv("INTERPRET_BFLOAT16") == "1"
+DTYPE_NAME = "bfloat16" if IN_BFLOAT16 else "float32"
 DTYPE = getattr(torch, DTYPE_NAME)
 
 
@@ -16,4 +17,4 @@ def draw(*shape, dtype=DTYPE):
 
 def assert_near(result, expected, in_bfloat16=0.02):
     error = (result.double() - expected.double()).norm() / expected.double().norm()
-    assert error < (in_bfloat16 if ON_GPU else 1e-5)
+    assert error < (in_bfloat16 if IN_BFLOAT16 else 1e-5)

@@ -1,5 +1,7 @@
 """Each kernel against plain PyTorch."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -140,4 +142,10 @@ def test_a_wrong_gradient_stops_the_run_at_its_start(monkeypatch):
     backward = flash._attend_backward
     monkeypatch.setattr(flash, "_attend_backward", lambda *inputs: [grad.flip(0) for grad in backward(*inputs)])
     with pytest.raises(RunError, match=r"flash attention did not give.*VERL_LIKE_KERNELS=0"):
+        trial.try_kernels.__wrapped__(DEVICE, DTYPE)
+
+
+def test_a_kernel_that_cannot_run_names_the_way_out(monkeypatch):
+    monkeypatch.setattr(flash, "_attend", mock.Mock(side_effect=RuntimeError("no C compiler")))
+    with pytest.raises(RunError, match=r"(?s)flash attention failed.*no C compiler.*VERL_LIKE_KERNELS=0"):
         trial.try_kernels.__wrapped__(DEVICE, DTYPE)

@@ -1,9 +1,11 @@
 """Whole updates on the GPU path."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from tests.gpu.device import DEVICE, DTYPE_NAME, ON_GPU
+from tests.gpu.device import DEVICE, DTYPE_NAME, IN_BFLOAT16, ON_GPU
 from tests.oracle import relative_error
 from tests.replay import Replay, random_groups
 from tests.test_gradients import KL_AND_ENTROPY, LORA
@@ -25,7 +27,7 @@ def assert_right_gradient(replay):
     replay.run()
     weights, gradient = replay.updates[-1]
     expected, _ = replay.oracle.gradient(weights, replay.mini_batches[-1])
-    assert relative_error(gradient, expected) < (0.15 if ON_GPU else 1e-5)
+    assert relative_error(gradient, expected) < (0.15 if IN_BFLOAT16 else 1e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -49,6 +51,7 @@ def test_each_vision_family(tiny_model, family, tmp_path, uncompiled):
         pytest.param("gemma3_text", [], False, 3, marks=slow),
         pytest.param("qwen2_5_vl", [], True, 4, marks=slow),
         pytest.param("qwen3_vl", [], False, 4, marks=slow),
+        pytest.param("idefics3", [], False, 2, marks=slow),
     ],
 )
 def test_layers_and_packs_of_all_shapes_share_their_graphs(
@@ -56,7 +59,8 @@ def test_layers_and_packs_of_all_shapes_share_their_graphs(
 ):
     """For each kind of layer, one graph with gradients and one without."""
     path = tiny_model(family)
-    groups = image_groups(path, write_rows(tmp_path / "rows.parquet")) if "vl" in family else random_groups(6)
+    has_images = family in VISION_FAMILIES
+    groups = image_groups(path, write_rows(tmp_path / "rows.parquet")) if has_images else random_groups(6)
     replay = replay_of(path, *settings, groups=groups, recompute=recompute, token_budget=30)
     shapes = set()
     replay.learner.model.backbone.norm.register_forward_pre_hook(lambda _, inputs: shapes.add(inputs[0].shape))
@@ -77,7 +81,7 @@ def test_reference_gradients_and_moments_leave_the_device(tiny_model, uncompiled
     replay.run()
     weights, gradient = replay.updates[0]
     expected, _ = replay.oracle.gradient(weights, replay.mini_batches[0])
-    assert relative_error(gradient, expected) < (0.15 if ON_GPU else 1e-5)
+    assert relative_error(gradient, expected) < (0.15 if IN_BFLOAT16 else 1e-5)
     learner = replay.learner
     with learner.reference() as reference:
         assert all(weight.numel() for weight in reference.model.module.parameters())
@@ -85,7 +89,7 @@ def test_reference_gradients_and_moments_leave_the_device(tiny_model, uncompiled
     assert not any(shard.tensor.grad.numel() for shard in learner.policy.masters.values())
     moments = [shard.tensor for key, shard in learner.state().items() if key.startswith("exp_avg")]
     assert all(moment.is_cpu and moment.any() for moment in moments)
-    if not ON_GPU:
+    if not IN_BFLOAT16:
         assert relative_error(replay.change(), replay.change(replay.oracle.train(replay.mini_batches))) < 1e-3
 
 
@@ -106,3 +110,9 @@ def test_no_pack_waits_for_the_device(tiny_model, tmp_path, family, uncompiled):
 
     replay.learner.accumulate = strictly
     assert_right_gradient(replay)
+
+
+def test_a_model_that_fails_the_first_trial_says_that_it_is_slow(tiny_model, caplog):
+    with mock.patch("verl_like.models.language_model.agree", side_effect=[False, True]):
+        model = Replay(tiny_model(), dtype=DTYPE_NAME, device=DEVICE).learner.model
+    assert not model.uses_kernels and "a sequence at a time" in caplog.text

@@ -5,13 +5,14 @@ import dataclasses
 import pytest
 import torch
 
-from tests.gpu.device import DEVICE, DTYPE, DTYPE_NAME, ON_GPU
+from tests.gpu.device import DEVICE, DTYPE, DTYPE_NAME, IN_BFLOAT16
 from tests.replay import Replay
 from tests.test_engine import STOPS, generate, load, make_requests, tokens_of, true_logprobs
 from tests.test_images import IMAGE_TOKEN, image_groups
 from tests.tiny_vision import write_rows
+from verl_like.config.planner import KERNEL_SWITCH
 from verl_like.errors import RunError
-from verl_like.models.kernels import SWITCH, paged
+from verl_like.models.kernels import paged
 from verl_like.models.language_model import LanguageModel
 from verl_like.rollout.engines.base import Request, Sampling
 from verl_like.rollout.engines.torch import pages
@@ -34,7 +35,7 @@ def make_engine(path, max_num_seqs=64, kv_tokens=None):
 
 def assert_same_logprobs(logprobs, expected):
     gaps = (torch.tensor(logprobs) - torch.tensor(expected)).abs()
-    assert gaps.mean() < 0.1 if ON_GPU else gaps.max() < 1e-4
+    assert gaps.mean() < 0.1 if IN_BFLOAT16 else gaps.max() < 1e-4
 
 
 def assert_true_logprobs(path, requests, generations):
@@ -59,8 +60,8 @@ def test_rows_come_and_go_in_one_compiled_graph(tiny_model, graphs, monkeypatch)
     assert len({len(generation.token_ids) for generation in generations}) > 2
     assert graphs() <= 2  # PyTorch tells the trial's `no_grad` from `inference_mode`
     assert engine._paged.pool.num_used == 0
-    if not ON_GPU:  # where rounding would decide some choices
-        monkeypatch.setenv(SWITCH, "0")
+    if not IN_BFLOAT16:  # where rounding would decide some choices
+        monkeypatch.setenv(KERNEL_SWITCH, "0")
         plain = TorchEngine(LanguageModel(load(path), torch.float32, 200), 64, 100)
         assert tokens_of(generate(plain, requests)) == tokens_of(generations)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,6 +10,7 @@ from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 
 GIB = 2**30
+KERNEL_SWITCH = "VERL_LIKE_KERNELS"
 USABLE_SHARE = 0.85
 # One GPU has no communication buffers, and with the embedded engine its allocator hardly fragments.
 USABLE_SHARE_ALONE = 0.9
@@ -107,6 +109,8 @@ class MemoryPlan:
     """The room for pages of K/V."""
     image_cost: float = 0
     """What an image's token takes of the budget besides 1, for a trained tower's activations."""
+    sharing_cost: float = 0
+    """What a prompt's token takes of the budget for each further response, before which flash attention copies it."""
 
     @property
     def is_distributed(self) -> bool:
@@ -162,12 +166,12 @@ def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_promp
     # With room for the longest sequence twice over, repeating prompts costs little.
     wanted = config.actor.ppo_max_token_len_per_gpu or max(limits.pack_tokens, 2 * longest)
     # Where packs are few and large, their images are counted. Elsewhere, any token may be an image's.
-    counts_images = sizes.has_kernels and split == 1 and not megatron and not config.actor.ppo_max_token_len_per_gpu
+    weighs_tokens = sizes.has_kernels and split == 1 and not megatron and not config.actor.ppo_max_token_len_per_gpu
     is_compiled = split == 1 and not megatron
 
     def pack_sizes(recompute: bool) -> tuple[int, float, int]:
         """The bytes of a token, the cost of an image's, and the budget that the longest sequence takes."""
-        tower = sizes.width * shape.tower_activations[recompute] * counts_images
+        tower = sizes.width * shape.tower_activations[recompute] * weighs_tokens
         per_token = sizes.activations(recompute, megatron, is_compiled) - tower
         return per_token, tower / per_token, longest + int(longest_prompt * tower / per_token)
 
@@ -185,7 +189,8 @@ def plan_memory(config: Config, shape: ModelShape, layout: Layout, longest_promp
     num_seqs, kv_tokens, generating = _plan_engine(sizes, engine_resident, longest_prompt, budget)
     peak = max(resident + head + budget * per_token, generating)
     layout_parts = sharding, split, megatron, sizes.takes_turns, sizes.offloads_moments
-    return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak, *layout_parts, kv_tokens, image_cost)
+    costs = image_cost, weighs_tokens * sizes.gathered_key / per_token
+    return MemoryPlan(dtype, budget, chunk_tokens, recompute, num_seqs, peak, *layout_parts, kv_tokens, *costs)
 
 
 def _plan_engine(sizes: "_Sizes", resident: int, longest_prompt: int, budget: int) -> tuple[int, int | None, int]:
@@ -222,7 +227,8 @@ class _Sizes:
 
     @property
     def has_kernels(self) -> bool:
-        return self.layout.device.type != "cpu" and self.width == 2
+        choice = os.getenv(KERNEL_SWITCH) or self.config.target.env.get(KERNEL_SWITCH) or "1"
+        return self.layout.device.type != "cpu" and self.width == 2 and choice == "1"
 
     @property
     def usable(self) -> int:
@@ -250,6 +256,11 @@ class _Sizes:
         is_embedded = self.has_kernels and not (self.uses_servers or self.config.rollout.servers)
         sorts = any(own.top_p < 1 and not own.top_k for own in (self.config.rollout, self.config.rollout.val_kwargs))
         return is_embedded * self.most_rows * (48 if sorts else 12) * self.shape.vocabulary_size
+
+    @property
+    def gathered_key(self) -> int:
+        """In flash attention's backward pass: K/V, its gradient for each query head, and their sum in two types."""
+        return self.width * (4 * self.shape.kv_size + 2 * self.shape.query_size) + 4 * self.shape.kv_size
 
     @property
     def weights(self) -> int:

@@ -17,11 +17,12 @@ class _Bin:
 
 
 def assign_packs(
-    episodes: Sequence[Episode], token_budget: int, share_prefixes: bool, image_cost: float = 0
+    episodes: Sequence[Episode], token_budget: int, share_prefixes: bool, image_cost: float = 0, sharing_cost: float = 0
 ) -> list[list[int]]:
     """The indices of each pack's episodes. One that alone is over the budget gets a pack of its own.
 
-    An image's token counts as `image_cost` more, for its memory in the tower.
+    An image's token counts as `image_cost` more, for its memory in the tower. A prefix's token counts as
+    `sharing_cost` more for each further episode that shares it.
     """
 
     def prefix_size(sequence: TokenSequence) -> int:
@@ -31,11 +32,11 @@ def assign_packs(
     runs: list[_Bin] = []
     for index, episode in enumerate(episodes):
         size = sum(prefix_size(sequence) + len(sequence.token_ids) - 1 for sequence in episode.sequences)
-        prefix = prefix_size(episode.sequences[0])
+        saved = prefix_size(episode.sequences[0]) - int(sharing_cost * len(episode.sequences[0].prefix))
         shares = share_prefixes and index > 0 and episodes[index - 1].sequences[-1].shares_prefix(episode.sequences[0])
-        if shares and runs[-1].num_tokens + size - prefix <= token_budget:
+        if shares and runs[-1].num_tokens + size - saved <= token_budget:
             runs[-1].members.append(index)
-            runs[-1].num_tokens += size - prefix
+            runs[-1].num_tokens += size - saved
         else:
             runs.append(_Bin([index], size))
 

@@ -22,9 +22,10 @@ def try_kernels(device: torch.device, dtype: torch.dtype) -> None:
     families, states = [Family(70, (40, 1, 9)), Family(8)], [draw(1, heads, 128, 64) for heads in (6, 2, 2)]
     grad, logits, labels = draw(1, 6, 128, 64), draw(4, 5000), torch.arange(4, device=device) * 1600
 
-    def attention(flash: bool, window: int | None) -> list[Tensor]:
-        output = PackedAttention(families, flash)(states[0], states[1], states[2], Layer(0, 0.2, window))
-        return [output.detach(), *torch.autograd.grad(output, states, grad)]
+    def attention(flash: bool) -> list[Tensor]:
+        attend = functools.partial(PackedAttention(families, flash), states[0], states[1], states[2])
+        outputs = [attend(Layer(0, 0.2, window)) for window in (None, 5)]
+        return [part for output in outputs for part in (output.detach(), *torch.autograd.grad(output, states, grad))]
 
     def head(kind: type[ChunkedHead]) -> list[Tensor]:
         own = logits.detach().requires_grad_()
@@ -32,6 +33,5 @@ def try_kernels(device: torch.device, dtype: torch.dtype) -> None:
         assert own.grad is not None
         return [scores.logprobs, scores.entropies, own.grad]
 
-    for window in (None, 5):
-        require(all(map(agree, attention(True, window), attention(False, window))), "flash attention")
-    require(all(map(agree, head(FusedHead), head(ChunkedHead))), "the fused output head")
+    require(lambda: all(map(agree, attention(True), attention(False))), "flash attention")
+    require(lambda: all(map(agree, head(FusedHead), head(ChunkedHead))), "the fused output head")

@@ -152,8 +152,8 @@ class TrainingWorker:
         return self._within_memory(score, episodes)
 
     def _packs(self, episodes: list[Columns]) -> tuple[list[list[Columns]], list[Pack]]:
-        model, image_cost = self.learner.model, self.learner.plan.image_cost
-        assigned = assign_packs([c.episode for c in episodes], self._token_budget, model.shares_prompts, image_cost)
+        model, costs = self.learner.model, (self.learner.plan.image_cost, self.learner.plan.sharing_cost)
+        assigned = assign_packs([c.episode for c in episodes], self._token_budget, model.shares_prompts, *costs)
         members = [[episodes[index] for index in indices] for indices in assigned]
         num_stand_ins = self.learner.policy.most_on_any_rank(len(members)) - len(members)
         members += ([Columns.stand_in(self._config)] for _ in range(num_stand_ins))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from verl_like.models.kernels import agree, require, uses_kernels
 from verl_like.models.vision import Vision, add_at_rows
 from verl_like.records import Family, Image
 
+logger = logging.getLogger(__name__)
 # The compiler tunes a graph for the size that it first sees, so the trial is padded to that of a small pack.
 TRIAL_TOKENS = 4096
 
@@ -58,7 +60,7 @@ class LanguageModel:
         self.num_layers = len(self._windows)
         self.heads = 0, 0, 0
         """With kernels: the numbers of query heads and K/V heads, and their width."""
-        self.is_static = _is_static(module)
+        self.is_static = _is_static(self.backbone if vision else module)
         """Its operations depend on shapes alone, so they can be compiled and captured."""
         self._choose_attention(max_length)
 
@@ -132,8 +134,12 @@ class LanguageModel:
                         self._use_kernels(heads[0])
                         padding = 0 if self.device.type == "cpu" else TRIAL_TOKENS
                         # Compiled layers round less often than the stock ones, which some models magnify.
-                        require(is_right(PackedAttention, padding, 0.25), "the model with flash attention")
+                        require(lambda: is_right(PackedAttention, padding, 0.25), "the model with flash attention")
                     return
+                logger.warning(
+                    "In a trial, sharing prompts changed the logits of %s. It runs a sequence at a time, far slower.",
+                    type(self.module).__name__,
+                )
             except UnsupportedAttention:
                 pass
             self._config._attn_implementation, self.shares_prompts = stock_attention, False
@@ -161,7 +167,7 @@ def _noting_heads(
     return attend(query, key, value, layer)
 
 
-def _is_static(module: PreTrainedModel) -> bool:
+def _is_static(module: Any) -> bool:
     """Routing to experts reads values on the host, and so do positions that scale with the length."""
     rope = str(getattr(module.config.get_text_config(), "rope_parameters", ""))
     has_experts = any("experts" in name for name, _ in module.named_modules())

@@ -116,8 +116,8 @@ class Vision:
         expected = self._encode([image], like)
         use_flash(self._tower.visual)
         self._uses_flash = True
-        require(agree(features := self._encode([image], like), expected, 0.25), "the vision tower")
-        return features
+        require(lambda: agree(self._encode([image], like), expected, 0.25), "the vision tower")
+        return expected
 
     def embed(self, embeddings: Tensor, images: Sequence[Image]) -> Embedded:
         """Writes the images' features over their placeholders in `[tokens, hidden]`.

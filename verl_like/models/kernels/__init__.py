@@ -1,19 +1,20 @@
 """Triton kernels. Only this file can be imported without Triton."""
 
 import os
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from verl_like.config.planner import KERNEL_SWITCH
 from verl_like.errors import RunError
-
-SWITCH = "VERL_LIKE_KERNELS"
 
 
 def uses_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether to take the GPU path. Flash attention has no float32."""
-    choice = os.getenv(SWITCH)
+    choice = os.getenv(KERNEL_SWITCH)
     return choice == "1" if choice else device.type == "cuda" and dtype == torch.bfloat16
 
 
@@ -28,9 +29,11 @@ def agree(result: Tensor, expected: Tensor, bfloat16_tolerance: float = 0.1) -> 
     return bool((result.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
-def require(is_right: bool, part: str) -> None:
+def require(trial: Callable[[], bool], part: str) -> None:
+    advice = f"To train without the GPU kernels, at a lower speed, add target.env.{KERNEL_SWITCH}=0."
+    try:
+        is_right = trial()
+    except Exception as error:  # such as from a missing C compiler, or a PyTorch without flash attention
+        raise RunError(f"In a trial on this device, {part} failed.\n{traceback.format_exc()}{advice}") from error
     if not is_right:
-        raise RunError(
-            f"In a trial on this device, {part} did not give the results of plain PyTorch. To train without the "
-            f"GPU kernels, at a lower speed, add target.env.{SWITCH}=0."
-        )
+        raise RunError(f"In a trial on this device, {part} did not give the results of plain PyTorch. {advice}")

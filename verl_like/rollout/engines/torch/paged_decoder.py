@@ -105,7 +105,7 @@ class PagedDecoder:
         order, bucket = self._prepare(jobs, kinds, num_steps), bucket_of(len(jobs))
         step = functools.partial(self._advance, bucket, kinds)
         for _ in range(num_steps):
-            self._graphs.run((bucket, kinds), step) if self._graphs else step()
+            self._graphs.run(bucket, kinds, step) if self._graphs else step()
         token_ids, logprobs = self._results[:num_steps, :, : len(jobs)].cpu()[..., np.argsort(order)].permute(1, 2, 0)
         return [list(zip(*row, strict=True)) for row in zip(token_ids.long().tolist(), logprobs.tolist(), strict=True)]
 
@@ -193,20 +193,32 @@ class _Graphs:
     """They share their memory, since none leaves a result in it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._graphs: dict[object, torch.cuda.CUDAGraph] = {}
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._graphs: dict[tuple[int, object], torch.cuda.CUDAGraph] = {}
+        self._stream = torch.cuda.Stream(device)
 
-    def run(self, key: object, step: Callable[[], None]) -> None:
-        if key in self._graphs:
-            self._graphs[key].replay()
+    def run(self, rows: int, kind: object, step: Callable[[], None]) -> None:
+        if (rows, kind) in self._graphs:
+            self._graphs[rows, kind].replay()
             return
+        # A graph fits into the memory of a larger one. The other way round, their memory would add up.
+        if all(rows > captured for captured, _ in self._graphs):
+            self._start_over()
         # The first time is for real, and compiles and loads all that is needed. Capture itself runs nothing.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             step()
         torch.cuda.current_stream().wait_stream(self._stream)
-        graph = torch.cuda.CUDAGraph()
-        # Other threads may use the device meanwhile: one that writes a checkpoint, and NCCL's.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            step()
-        self._graphs[key] = graph
+        graph = self._graphs[rows, kind] = torch.cuda.CUDAGraph()
+        try:
+            # Other threads may use the device meanwhile: one that writes a checkpoint, and NCCL's.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                step()
+        except torch.OutOfMemoryError:
+            self._start_over()
+            raise
+
+    def _start_over(self) -> None:
+        """No graph can go alone: with it, PyTorch frees the cuBLAS workspace that all on its stream write to."""
+        for graph in self._graphs.values():
+            graph.reset()
+        self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()

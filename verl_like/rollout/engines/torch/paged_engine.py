@@ -23,7 +23,7 @@ class PagedEngine(TorchEngine):
         self._paged = PagedDecoder(model, max(max_num_seqs, 3))
         self._max_pages = min(pages_for(kv_tokens) if kv_tokens else MAX_PAGES, MAX_PAGES - 1)
         super().__init__(model, max_num_seqs, prefill_tokens)
-        self._try_kernels()
+        require(self._decodes_rightly, "the decode kernel")
 
     def _free_memory(self) -> None:
         self._paged.clear()
@@ -70,7 +70,7 @@ class PagedEngine(TorchEngine):
                 job.append(token_id, logprob, self._version)
 
     @torch.inference_mode()
-    def _try_kernels(self) -> None:
+    def _decodes_rightly(self) -> bool:
         """Decodes a few tokens, past the end of a page, and has the learner's kind of pass score them."""
         model, loop = self._model, asyncio.new_event_loop()
         prompts = [tuple(5 + index * 7 % 40 for index in range(length)) for length in (70, 3, 70)]
@@ -89,4 +89,4 @@ class PagedEngine(TorchEngine):
             hidden = model.packed_hidden_states(tokens, positions, (Family(len(tokens)),))[-5:-1]
             expected = model.logits(hidden).float().log_softmax(-1).gather(1, tokens[-4:, None])[:, 0]
             gaps.append((expected.cpu() - torch.tensor(logprobs)).abs())
-        require(bool(torch.cat(gaps).mean() < (1e-3 if model.dtype == torch.float32 else 0.3)), "the decode kernel")
+        return bool(torch.cat(gaps).mean() < (1e-3 if model.dtype == torch.float32 else 0.3))
