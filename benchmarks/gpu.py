@@ -181,7 +181,8 @@ def run_trl(work, folder, options):
         output_dir=str(folder / "trl"),
         use_cpu=not ON_GPU,
         bf16=ON_GPU,
-        model_init_kwargs={"dtype": "bfloat16" if rank and ON_GPU else "float32"},
+        # Its fastest type. With float32 weights it would keep its keys in float32, and have no room for them.
+        model_init_kwargs={"dtype": "bfloat16" if ON_GPU else "float32"},
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=count // micro_batch,

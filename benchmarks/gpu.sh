@@ -11,18 +11,20 @@ export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 PYTHONUNBUFFERED=1
 parts=()
 while (($#)) && [[ $1 != -- ]]; do parts+=("$1") && shift; done
 (($#)) && shift
-((${#parts[@]})) || parts=(tests qwen3-0.6b vl-3b vl-7b math-lora trl-qwen3-0.6b trl-math-lora)
+((${#parts[@]})) || parts=(tests slow-tests qwen3-0.6b vl-3b vl-7b math-lora trl-qwen3-0.6b trl-math-lora)
 
 results=$(mktemp)
 trap 'rm "$results"' EXIT
 status=0
 for part in "${parts[@]}"; do
-  if [[ $part != tests ]]; then
+  if [[ $part != *tests ]]; then
     timeout 570 "$python" -m benchmarks.gpu "$part" --results "$results" "$@" || { echo "FAILED $part" && status=1; }
   elif [[ " $* " == *" --tiny "* ]]; then
     TRITON_INTERPRET=1 VERL_LIKE_KERNELS=1 "$python" -m pytest -q tests/gpu/test_kernels.py
-  else
+  elif [[ $part == tests ]]; then
     timeout 570 "$python" -m pytest -q --tb=short tests/gpu -m "gpu and not slow"
+  else
+    timeout 570 "$python" -m pytest -q --tb=short tests/gpu -m "gpu and slow" || { echo "FAILED $part" && status=1; }
   fi
 done
 
