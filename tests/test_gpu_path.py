@@ -29,6 +29,12 @@ def test_under_tritons_interpreter(marks):
 
 
 @pytest.mark.slow
+def test_under_tritons_interpreter_in_bfloat16():
+    variables = {"TRITON_INTERPRET": "1", "VERL_LIKE_KERNELS": "1", "INTERPRET_BFLOAT16": "1"}
+    assert " passed" in python("-m", "pytest", "-qx", "tests/gpu", "-m", "gpu and not slow", **variables)
+
+
+@pytest.mark.slow
 def test_each_kernel_compiles_for_sm_90_and_gfx942(tmp_path):
     lines = python("-m", "tests.gpu.compile_kernels", TRITON_CACHE_DIR=str(tmp_path)).splitlines()
     kernels = {"_score", "_gradient", "_step", "_write", "_attend", "_merge"}
