@@ -21,7 +21,7 @@ from verl_like.algorithms.aggregation import BatchSize
 from verl_like.cluster.collectives import init_default_group, use_interface_of
 from verl_like.cluster.hardware import find_device, prepare, with_detected_target
 from verl_like.config.load import load_config
-from verl_like.config.planner import MegatronSplit, MemoryPlan
+from verl_like.config.plan import MegatronSplit, MemoryPlan
 from verl_like.learner.learner import load_learner
 from verl_like.learner.worker import Share, TrainingWorker
 from verl_like.models.files import read_model_files

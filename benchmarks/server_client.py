@@ -17,7 +17,7 @@ import aiohttp
 from verl_like.cluster.hardware import find_device, with_detected_target
 from verl_like.cluster.host import Host
 from verl_like.config.load import load_config
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.models.files import read_model_files
 from verl_like.rollout.engines.base import Request, Sampling
 from verl_like.rollout.engines.servers.api import Leg

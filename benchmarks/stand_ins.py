@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from verl_like.algorithms.advantages import Returns
-from verl_like.config.planner import Device, Layout, MemoryPlan, ModelShape
+from verl_like.config.plan import Device, Layout, MemoryPlan, ModelShape
 from verl_like.config.schema import Config
 from verl_like.controller.resume import find_start
 from verl_like.controller.run_folder import RunFolder

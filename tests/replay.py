@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from tests.oracle import Oracle, relative_error
 from tests.tiny import VOCABULARY
 from verl_like.config.load import load_config
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.controller.consumer import Consumer
 from verl_like.controller.metrics import Stopwatch
 from verl_like.learner.learner import load_learner

@@ -7,7 +7,8 @@ import pytest
 
 from verl_like.config import schema
 from verl_like.config.load import BUILT_IN, expand_sweeps, load_config
-from verl_like.config.planner import GIB, Device, Layout, ModelShape, Sharding, plan_memory
+from verl_like.config.plan import GIB, Device, Layout, ModelShape, Sharding
+from verl_like.config.planner import plan_memory
 from verl_like.config.render import hide_secrets, to_yaml
 from verl_like.errors import ConfigError
 

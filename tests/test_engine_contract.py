@@ -19,7 +19,7 @@ from tests.test_engine import tokens_of, true_logprobs
 from tests.tiny import EOS, VOCABULARY, save_model
 from verl_like.cluster.host import Host
 from verl_like.config.load import load_config
-from verl_like.config.planner import Device, MemoryPlan
+from verl_like.config.plan import Device, MemoryPlan
 from verl_like.errors import RunError, WorkerFailure
 from verl_like.models.files import read_model_files
 from verl_like.rollout.engines.base import Request, Sampling

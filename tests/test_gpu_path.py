@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from verl_like.config.load import load_config
-from verl_like.config.planner import GIB, Device, Layout, ModelShape, plan_memory
+from verl_like.config.plan import GIB, Device, Layout, ModelShape
+from verl_like.config.planner import plan_memory
 from verl_like.errors import ConfigError
 
 ROOT = Path(__file__).parents[1]

@@ -16,7 +16,7 @@ from tests.test_gradients import KL_AND_ENTROPY, LORA
 from tests.tiny import VOCABULARY
 from tests.tiny_vision import MIXED_ROWS, VISION_FAMILIES, stock_processor, write_rows
 from verl_like.config.load import load_config
-from verl_like.config.planner import Sharding
+from verl_like.config.plan import Sharding
 from verl_like.data.prompts import load_prompts
 from verl_like.models.files import read_model_files
 from verl_like.models.vision import tower_of

@@ -22,7 +22,7 @@ from tests.test_images import image_groups
 from tests.tiny import VOCABULARY
 from tests.tiny_vision import write_rows
 from verl_like.config.load import load_config
-from verl_like.config.planner import MegatronSplit, MemoryPlan, Sharding
+from verl_like.config.plan import MegatronSplit, MemoryPlan, Sharding
 from verl_like.errors import CheckpointError, ConfigError
 from verl_like.learner.learner import load_learner
 from verl_like.learner.megatron import weight_files

@@ -13,7 +13,8 @@ from tests.test_ray import GAP
 from tests.test_server_runs import ASYNC
 from tests.tiny_vision import write_rows
 from verl_like.config.load import load_config
-from verl_like.config.planner import GIB, Device, Layout, MegatronSplit, MemoryPlan, ModelShape, plan_memory
+from verl_like.config.plan import GIB, Device, Layout, MegatronSplit, MemoryPlan, ModelShape
+from verl_like.config.planner import plan_memory
 from verl_like.errors import ConfigError, RunError
 from verl_like.learner.megatron import support
 from verl_like.learner.megatron.mapping import Place, WeightMap

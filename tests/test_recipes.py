@@ -25,7 +25,7 @@ from tests.tiny_vision import noise
 from verl_like import job
 from verl_like.cluster.hardware import find_device
 from verl_like.config.load import load_config
-from verl_like.config.planner import Layout
+from verl_like.config.plan import Layout
 from verl_like.errors import Starved
 from verl_like.processes import GuardedProcess
 from verl_like.rewards.builtin import compute_score

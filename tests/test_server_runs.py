@@ -16,7 +16,7 @@ from tests.runs import train
 from tests.test_ray import GAP, dumped, dumping
 from tests.tiny_vision import write_rows
 from verl_like.config.load import load_config
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.errors import ConfigError, RunError
 from verl_like.models.files import read_model_files
 from verl_like.models.loading import load_weights

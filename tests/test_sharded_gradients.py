@@ -11,7 +11,7 @@ from tests.oracle import relative_error
 from tests.replay import Replay, assert_equals_oracle, random_groups
 from tests.runs import exit_code, processes
 from tests.test_gradients import CORRECTIONS, KL_AND_ENTROPY, LORA, OFF_POLICY
-from verl_like.config.planner import Sharding
+from verl_like.config.plan import Sharding
 from verl_like.controller.balancing import deal
 from verl_like.records import Group, Outcome, Prompt, Reward
 

@@ -22,7 +22,7 @@ from tests.runs import as_arguments, elsewhere, folder_of, metrics_of, train
 from tests.test_hosts import ENVIRONMENT, Machine, output_of, wait_until
 from tests.test_ray import GAP, dumped, dumping
 from verl_like.config.load import load_config
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.controller.checkpoints import open_checkpoint
 from verl_like.errors import ConfigError, RunError, WorkerFailure
 from verl_like.models.files import read_model_files

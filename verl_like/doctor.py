@@ -20,7 +20,7 @@ from packaging.requirements import Requirement
 
 from verl_like.cluster import collectives, hardware
 from verl_like.config.load import load_config
-from verl_like.config.planner import GIB
+from verl_like.config.plan import GIB
 from verl_like.config.schema import Config
 from verl_like.config.schema.target import TargetConfig
 from verl_like.errors import RunError

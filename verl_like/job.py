@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from verl_like.config.checks import check_combinations
-from verl_like.config.planner import GIB, Layout, MemoryPlan, ModelShape, plan_memory
+from verl_like.config.plan import GIB, Layout, MemoryPlan, ModelShape
+from verl_like.config.planner import plan_memory
 from verl_like.config.render import hide_secrets
 from verl_like.config.schema import Config
 from verl_like.data.prompts import PromptSet, load_prompts

@@ -10,7 +10,7 @@ from tests.replay import Replay
 from tests.test_engine import STOPS, generate, load, make_requests, tokens_of, true_logprobs
 from tests.test_images import IMAGE_TOKEN, image_groups
 from tests.tiny_vision import write_rows
-from verl_like.config.planner import KERNEL_SWITCH
+from verl_like.config.sizes import KERNEL_SWITCH
 from verl_like.errors import RunError
 from verl_like.models.kernels import paged
 from verl_like.models.language_model import LanguageModel

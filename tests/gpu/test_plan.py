@@ -3,7 +3,9 @@
 import numpy as np
 
 from verl_like.config.load import load_config
-from verl_like.config.planner import GIB, KERNEL_SWITCH, Device, Layout, ModelShape, plan_memory
+from verl_like.config.plan import GIB, Device, Layout, ModelShape
+from verl_like.config.planner import plan_memory
+from verl_like.config.sizes import KERNEL_SWITCH
 from verl_like.learner.packing import assign_packs
 from verl_like.records import Episode, TokenSequence
 

@@ -17,7 +17,7 @@ from benchmarks.gpu_work import WORKS, settings_of, write_model_files, write_pro
 from tests.gpu.device import ON_GPU
 from verl_like.algorithms.aggregation import BatchSize
 from verl_like.config.load import load_config
-from verl_like.config.planner import GIB, Device, Layout
+from verl_like.config.plan import GIB, Device, Layout
 from verl_like.job import prepare_job
 from verl_like.learner import learner, policy
 from verl_like.learner.columns import Columns, loss_inputs

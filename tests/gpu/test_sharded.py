@@ -12,7 +12,7 @@ import tests.gpu.conftest  # noqa: F401 (in each rank)
 from tests.gpu.device import ON_GPU
 from tests.replay import Replay, assert_equals_oracle
 from tests.test_gradients import KL_AND_ENTROPY
-from verl_like.config.planner import Sharding
+from verl_like.config.plan import Sharding
 from verl_like.models import compiled
 
 

@@ -10,7 +10,7 @@ from verl_like.cluster.hardware import count_accelerators, find_device, set_envi
 from verl_like.cluster.local import LocalExecutor
 from verl_like.cluster.stock import StockExecutor
 from verl_like.config.checks import needs_process_group
-from verl_like.config.planner import Layout
+from verl_like.config.plan import Layout
 from verl_like.config.schema import Config
 from verl_like.controller.workers import Executor
 from verl_like.errors import ConfigError

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from verl_like.config.load import BUILT_IN, with_target
-from verl_like.config.planner import GIB, Device
+from verl_like.config.plan import GIB, Device
 from verl_like.config.schema import Config
 from verl_like.config.schema.target import TargetConfig
 from verl_like.errors import ConfigError

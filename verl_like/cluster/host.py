@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from verl_like.cluster.hardware import grow_segments, memory_metrics, prepare, spare_host_memory
-from verl_like.config.planner import Device, MemoryPlan
+from verl_like.config.plan import Device, MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.learner.learner import load_learner
 from verl_like.learner.state_files import write_state

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from verl_like.cluster.host import Host
-from verl_like.config.planner import Layout
+from verl_like.config.plan import Layout
 from verl_like.config.schema import Config
 from verl_like.controller.workers import Workers
 from verl_like.errors import RunError, WorkerFailure

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from verl_like.config.planner import GIB
+from verl_like.config.plan import GIB
 from verl_like.config.render import public_settings
 from verl_like.controller.checkpoints import Checkpoint, TrainerState, latest_checkpoint, open_checkpoint
 from verl_like.errors import CheckpointError, ConfigError

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
 
-from verl_like.config.planner import Layout
+from verl_like.config.plan import Layout
 from verl_like.config.schema import Config
 from verl_like.job import Job
 from verl_like.learner.worker import TrainingWorker

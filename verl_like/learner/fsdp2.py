@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 from verl_like.learner.policy import ScoredStates, Shard, stored_dtype

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.losses import EPISODE_LOSSES, Loss, LossInputs, compute_loss, episode_log_ratios
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.learner.head import ChunkedHead, FusedHead, Scores
 from verl_like.learner.optimizer import MasterOptimizer

@@ -18,7 +18,7 @@ from verl_like.cluster.collectives import Rendezvous
 from verl_like.cluster.hardware import select_device, set_environment, share_cores, show_only
 from verl_like.cluster.host import Host
 from verl_like.cluster.ray.files import FolderTicket
-from verl_like.config.planner import Device, MemoryPlan
+from verl_like.config.plan import Device, MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 from verl_like.models.files import read_model_files

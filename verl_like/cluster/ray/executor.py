@@ -23,7 +23,7 @@ from verl_like.cluster.ray.connection import connect, is_private
 from verl_like.cluster.ray.placement import Demand, Slot
 from verl_like.cluster.ray.workers import RayWorkers
 from verl_like.config.load import with_target
-from verl_like.config.planner import Device, Layout
+from verl_like.config.plan import Device, Layout
 from verl_like.config.schema import Config
 from verl_like.controller.workers import Workers
 from verl_like.errors import ConfigError, RunError, WorkerFailure

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from torch import Tensor
 
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.learner.megatron.mapping import Block, within
 from verl_like.learner.megatron.stage import Stage

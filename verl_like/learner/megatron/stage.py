@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 from torch.utils.checkpoint import checkpoint
 
-from verl_like.config.planner import MegatronSplit
+from verl_like.config.plan import MegatronSplit
 from verl_like.config.schema import Config
 from verl_like.learner.megatron.layers import Norm, PackLayout, layer_spec, use_onednn
 from verl_like.learner.megatron.mapping import Place, WeightMap

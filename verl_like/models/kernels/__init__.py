@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.config.planner import KERNEL_SWITCH
+from verl_like.config.sizes import KERNEL_SWITCH
 from verl_like.errors import RunError
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 from verl_like.models.files import ModelFiles

@@ -1,6 +1,6 @@
 """The embedded engine: the transformers model, our attention, and a continuous-batching scheduler."""
 
-from verl_like.config.planner import MemoryPlan
+from verl_like.config.plan import MemoryPlan
 from verl_like.models.language_model import LanguageModel
 from verl_like.rollout.engines.torch.engine import TorchEngine
 
