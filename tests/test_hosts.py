@@ -1,6 +1,7 @@
 """Runs inside network namespaces that stand for machines. They need root and iproute2."""
 
 import contextlib
+import functools
 import itertools
 import os
 import secrets
@@ -31,11 +32,11 @@ def output_of(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=240, **options).stdout
 
 
-def wait_until(condition, timeout_s=180):
+def wait_until(condition, timeout_s=180, pause_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(pause_s)
 
 
 class Machine:
@@ -49,11 +50,14 @@ class Machine:
     def ip(self, command):
         return output_of("ip", "-n", self.name, *command.split())
 
-    def send_signal(self, number):
+    def pids(self):
+        return [int(pid) for pid in output_of("ip", "netns", "pids", self.name).split()]
+
+    def send_signal(self, number, pids=None):
         """To the processes in this namespace, all of which the test started."""
-        for pid in output_of("ip", "netns", "pids", self.name).split():
+        for pid in pids or self.pids():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(int(pid), number)
+                os.kill(pid, number)
 
 
 @pytest.fixture
@@ -168,10 +172,10 @@ def test_a_submitted_job_spans_two_machines_and_survives_a_stop_and_the_loss_of_
             pointer = out / "latest_checkpointed_iteration.txt"
             return int(pointer.read_text()) if pointer.exists() else 0
 
-        def is_frozen_in_mid_save():
+        def is_frozen_in_mid_save(pids):
             if not any(out.glob("global_step_*/unfinished")):
                 return False
-            other.send_signal(signal.SIGSTOP)
+            other.send_signal(signal.SIGSTOP, pids)  # a save takes less time than listing them does
             time.sleep(0.5)
             unfinished = [marker.parent for marker in out.glob("global_step_*/unfinished")]
             if any(len(list(folder.glob("*.safetensors"))) < 2 for folder in unfinished):
@@ -191,7 +195,7 @@ def test_a_submitted_job_spans_two_machines_and_survives_a_stop_and_the_loss_of_
         submit("second")
         wait_until(lambda: "step:" in log("second") and last_saved() > stopped_at)
         assert f"global_step_{stopped_at}." in log("second")
-        wait_until(is_frozen_in_mid_save)
+        wait_until(functools.partial(is_frozen_in_mid_save, other.pids()), pause_s=0.002)
         other.send_signal(signal.SIGKILL)
         cluster.join()
         wait_until(lambda: "The trained model is in" in log("second"), 300)

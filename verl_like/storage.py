@@ -84,4 +84,8 @@ def move(source: AnyPath, destination: AnyPath) -> None:
     if isinstance(source, Path):
         shutil.move(source, destination)
     else:
-        source.fs.mv(source.path, destination.path, recursive=True)
+        # A file at a time: a recursive move also tries to copy the folder, which S3 does not have.
+        for file in source.fs.find(source.path):
+            source.fs.mv(file, destination.path + file.removeprefix(source.path))
+        if source.exists():
+            source.fs.rm(source.path, recursive=True)
