@@ -86,6 +86,8 @@ def move(source: AnyPath, destination: AnyPath) -> None:
     else:
         # A file at a time: a recursive move also tries to copy the folder, which S3 does not have.
         for file in source.fs.find(source.path):
-            source.fs.mv(file, destination.path + file.removeprefix(source.path))
+            moved = destination.path + file.removeprefix(source.path)
+            source.fs.makedirs(moved.rpartition("/")[0], exist_ok=True)
+            source.fs.mv(file, moved)
         if source.exists():
             source.fs.rm(source.path, recursive=True)
