@@ -24,6 +24,7 @@ from verl_like.config.plan import GIB
 from verl_like.config.schema import Config
 from verl_like.config.schema.target import TargetConfig
 from verl_like.errors import RunError
+from verl_like.rollout.engines.servers.installs import interpreter
 
 TIMEOUT_S = 180
 SHARED_MEMORY = "/dev/shm"
@@ -173,10 +174,8 @@ def _all_reduce(target: TargetConfig, rendezvous: collectives.Rendezvous, rank: 
 
 def check_back_end(name: str, config: Config) -> str | None:
     """In a process of its own, since a build for another PyTorch may crash."""
-    python = (
-        Path(config.rollout.python).expanduser() if config.rollout.python and name in _ENGINE_SIDE else sys.executable
-    )
-    command = [str(python), "-c", _IMPORT_IF_INSTALLED, name, BACK_ENDS[name]]
+    python = interpreter(config.rollout) if name in _ENGINE_SIDE else sys.executable
+    command = [python, "-c", _IMPORT_IF_INSTALLED, name, BACK_ENDS[name]]
     result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.returncode}"

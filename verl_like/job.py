@@ -94,7 +94,7 @@ def prepare_job(config: Config, layout: Layout) -> Job:
         )
     longest = max(prompts.longest for prompts in sets)
     memory = plan_memory(config, shape, layout, longest)
-    if config.model.is_pure_bfloat16 and (memory.dtype != "bfloat16" or memory.megatron):
+    if config.model.is_pure_bfloat16 and memory.dtype != "bfloat16":
         raise ConfigError("model.master_dtype=bfloat16 needs model.dtype=bfloat16 and actor.strategy=fsdp2.")
     if config.rollout.name != "torch":
         user_options(plan_server(config, files, memory))

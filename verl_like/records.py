@@ -118,6 +118,11 @@ class Outcome:
     num_environment_tokens: int = 0
 
     @property
+    def response_length(self) -> int:
+        """What counts toward the response limit."""
+        return self.num_tokens + self.num_environment_tokens
+
+    @property
     def shaped_score(self) -> float | None:
         return None if self.reward.score is None else self.reward.score + self.length_penalty
 

@@ -44,5 +44,5 @@ def _split(scores: dict[int, float], count: int) -> list[dict[int, float]]:
 def _cost(group: Group, scores: dict[int, float], attention_length: float) -> float:
     prompt = len(group.prompt.token_ids)
     outcomes = [group.outcomes[index] for index in scores]
-    segments = [(0, prompt), *((prompt, outcome.num_tokens + outcome.num_environment_tokens) for outcome in outcomes)]
+    segments = [(0, prompt), *((prompt, outcome.response_length) for outcome in outcomes)]
     return sum(length * (1 + (start + length / 2) / attention_length) for start, length in segments)

@@ -55,10 +55,8 @@ def of_rewards(groups: list[Group], returns: list[GroupReturns], advantages: Adv
 
 def of_lengths(groups: list[Group], data: DataConfig) -> Metrics:
     outcomes = [outcome for group in groups for outcome in group.scored]
-    responses = [outcome.num_tokens + outcome.num_environment_tokens for outcome in outcomes]
-    is_cut = [
-        n >= data.max_response_length or o.finish_reason == "length" for n, o in zip(responses, outcomes, strict=True)
-    ]
+    responses = [outcome.response_length for outcome in outcomes]
+    is_cut = [o.response_length >= data.max_response_length or o.finish_reason == "length" for o in outcomes]
     prompts = [len(group.prompt.token_ids) for group in groups for _ in group.scored]
     return {
         **spread("response_length", responses),

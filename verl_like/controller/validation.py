@@ -75,7 +75,7 @@ def _of_source(source: str, rows: list[tuple[Outcome, ...]]) -> Metrics:
 def _numeric_fields(outcome: Outcome) -> dict[str, float]:
     fields = outcome.reward.details | {"reward": outcome.shaped_score}
     numeric = {name: value for name, value in fields.items() if isinstance(value, int | float) and name != "pred"}
-    return numeric | {"response_length": outcome.num_tokens + outcome.num_environment_tokens}
+    return numeric | {"response_length": outcome.response_length}
 
 
 def _majority(row: tuple[Outcome, ...]) -> int:

@@ -10,19 +10,24 @@ from torch.distributed._functional_collectives import all_to_all_single, all_to_
 from verl_like.learner.policy import ScoredStates
 from verl_like.models.attention import Attention, Layer, PackedAttention
 from verl_like.models.language_model import LanguageModel
-from verl_like.records import Family, Pack
+from verl_like.records import Family, Image, Pack
 
 
 def split_forward(model: LanguageModel, pack: Pack, group: dist.ProcessGroup) -> ScoredStates:
-    size, padding = group.size(), -len(pack.token_ids) % group.size()
-    token_ids, positions = (
-        torch.nn.functional.pad(column, (0, padding)).chunk(size, -1)[group.rank()]
-        for column in (pack.token_ids, pack.positions)
-    )
-    images = [image.shifted(-group.rank() * len(token_ids)) for image in pack.images]
+    padding = -len(pack.token_ids) % group.size()
+    token_ids, positions, images = own_inputs(pack, padding, group)
     attend = split_attention(pack, padding, group)
     hidden_states = model.hidden_states(token_ids[None], positions[..., None, :], attend, images)[0]
     return own_states(hidden_states, pack, group.rank())
+
+
+def own_inputs(pack: Pack, padding: int, group: dist.ProcessGroup) -> tuple[Tensor, Tensor, list[Image]]:
+    """This rank's slice of the padded tokens and positions, and the images as seen from its first token."""
+    token_ids, positions = (
+        torch.nn.functional.pad(column, (0, padding)).chunk(group.size(), -1)[group.rank()]
+        for column in (pack.token_ids, pack.positions)
+    )
+    return token_ids, positions, [image.shifted(-group.rank() * len(token_ids)) for image in pack.images]
 
 
 def split_attention(pack: Pack, padding: int, group: dist.ProcessGroup) -> Attention:

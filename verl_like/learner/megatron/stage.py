@@ -10,14 +10,14 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
-from torch.nn.functional import pad, silu
+from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.config.plan import MegatronSplit
 from verl_like.config.schema import Config
 from verl_like.learner.megatron.layers import Norm, PackLayout, layer_spec, use_onednn
 from verl_like.learner.megatron.mapping import Place, WeightMap
-from verl_like.learner.ulysses import split_attention
+from verl_like.learner.ulysses import own_inputs, split_attention
 from verl_like.models.files import ModelFiles
 from verl_like.models.kernels import uses_kernels
 from verl_like.models.vision import Vision, tower_of
@@ -89,17 +89,13 @@ class Stage(GPTModel):
         settings, context, tensor = self.config, self.pg_collection.cp, self.pg_collection.tp
         multiple = context.size() * (tensor.size() if settings.sequence_parallel else 1)
         padding = -len(pack.token_ids) % (multiple * (FP8_TOKEN_MULTIPLE if settings.fp8 else 1))
-        token_ids, positions = (
-            pad(column, (0, padding)).chunk(context.size(), -1)[context.rank()]
-            for column in (pack.token_ids, pack.positions)
-        )
+        token_ids, positions, images = own_inputs(pack, padding, context)
         states = None
         if self.pre_process:
             states = self.embedding.word_embeddings(token_ids)
             if self._padding_id is not None:  # transformers gives that row no gradient, and chat templates use it
                 states = torch.where(token_ids[:, None] == self._padding_id, states.detach(), states)
             if self._vision is not None:
-                images = [image.shifted(-context.rank() * len(token_ids)) for image in pack.images]
                 states = self._vision.embed(states, images).embeddings
             if settings.sequence_parallel:
                 states = tensor_parallel.scatter_to_sequence_parallel_region(states)

@@ -1,11 +1,13 @@
 """What every engine does: token ids in, token ids and log-probs out."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
 
+from verl_like.errors import Diverged
 from verl_like.records import FinishReason, Image
 
 
@@ -41,6 +43,11 @@ class Generation:
     """At the sampling temperature, and before top-k and top-p, which is how the learner computes them."""
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason = "abort"
+
+
+def check_finite(logprob: float) -> None:
+    if not math.isfinite(logprob):
+        raise Diverged("The model's logits are not finite: training has diverged. Lower actor.optim.lr.")
 
 
 class Engine(Protocol):

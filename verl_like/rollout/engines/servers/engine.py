@@ -7,12 +7,11 @@ fails wakes them.
 import asyncio
 import dataclasses
 import itertools
-import math
 import secrets
 import time
 
-from verl_like.errors import Diverged, RunError, WorkerFailure
-from verl_like.rollout.engines.base import Generation, Request
+from verl_like.errors import RunError, WorkerFailure
+from verl_like.rollout.engines.base import Generation, Request, check_finite
 from verl_like.rollout.engines.servers.api import Api, Leg
 from verl_like.rollout.engines.servers.plan import ServerPlan
 from verl_like.rollout.images import server_inputs
@@ -91,8 +90,8 @@ class ServerEngine:
                 f"{self.api.name} made {part.prompt_length} tokens of a prompt that has {len(context)} for the "
                 "learner, so it processes images differently. Use rollout.name=torch."
             )
-        if not all(map(math.isfinite, part.logprobs)):
-            raise Diverged("The model's logits are not finite: training has diverged. Lower actor.optim.lr.")
+        for logprob in part.logprobs:
+            check_finite(logprob)
         generation.token_ids += part.token_ids
         generation.logprobs += part.logprobs
         generation.versions += [version] * len(part.token_ids)

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from verl_like.errors import ConfigError, RunError, WorkerFailure
+from verl_like.errors import ConfigError, WorkerFailure
 from verl_like.processes import GuardedProcess
 from verl_like.rollout.engines.base import Generation, Request
 from verl_like.rollout.engines.servers.api import Api, Bucket
@@ -156,9 +156,9 @@ class OwnServer(ServerEngine):
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except RunError as error:
+        except WorkerFailure as error:
             log = self._scratch / "log"
-            if not isinstance(error, WorkerFailure) or "Its log ends" in str(error) or not log.exists():
+            if "Its log ends" in str(error) or not log.exists():
                 raise
             with log.open("rb") as stream:
                 stream.seek(max(log.stat().st_size - 100_000, 0))

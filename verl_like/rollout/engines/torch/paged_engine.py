@@ -7,12 +7,11 @@ import torch
 from verl_like.models.kernels import require
 from verl_like.models.language_model import LanguageModel
 from verl_like.records import Family
-from verl_like.rollout.engines.base import Request, Sampling
+from verl_like.rollout.engines.base import Request, Sampling, check_finite
 from verl_like.rollout.engines.torch.decoders import Context
 from verl_like.rollout.engines.torch.engine import Job, TorchEngine
 from verl_like.rollout.engines.torch.paged_decoder import MAX_PAGES, PagedDecoder
 from verl_like.rollout.engines.torch.pages import pages_for
-from verl_like.rollout.engines.torch.sampling import check_finite
 
 # A new row needs this many free pages for each running one, so that it is not sent back at once.
 HEADROOM_PAGES = 2

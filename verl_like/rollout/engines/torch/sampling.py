@@ -1,14 +1,12 @@
 """Logits -> tokens, with noise that depends only on a request's seed and the token's position."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from verl_like.errors import Diverged
-from verl_like.rollout.engines.base import Request, Sampling
+from verl_like.rollout.engines.base import Request, Sampling, check_finite
 
 BLOCK = 128
 # The nucleus nearly always lies among this many tokens, and finding them is far cheaper than a full sort.
@@ -28,11 +26,6 @@ def sample(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]
     for _, logprob in choices.values():
         check_finite(logprob)
     return [choices[row] for row in range(len(requests))]
-
-
-def check_finite(logprob: float) -> None:
-    if not math.isfinite(logprob):
-        raise Diverged("The model's logits are not finite: training has diverged. Lower actor.optim.lr.")
 
 
 def sample_alike(logits: Tensor, sampling: Sampling, keys: Tensor) -> tuple[Tensor, Tensor]:
