@@ -24,6 +24,7 @@ class Job:
     config: Config
     files: ModelFiles
     train: PromptSet
+    """With `trainer.val_only`, the validation set."""
     validation: PromptSet | None
     layout: Layout
     shape: ModelShape
@@ -77,14 +78,17 @@ def prepare_job(config: Config, layout: Layout) -> Job:
             image_processor=files.images,
         )
 
-    train = load(data.train_files, data.train_max_samples, "data.train_files")
-    if len(train) < config.step_size:
+    val_only = config.trainer.val_only
+    train = None if val_only else load(data.train_files, data.train_max_samples, "data.train_files")
+    if train is not None and len(train) < config.step_size:
         size_key = "actor.ppo_mini_batch_size" if config.async_training.enable else "data.train_batch_size"
         raise ConfigError(
             f"The run would have no steps: a step takes {config.step_size} prompts, and the data has "
             f"{len(train)} usable rows. Lower {size_key}."
         )
     validation = load(data.val_files, data.val_max_samples, "data.val_files") if data.val_files else None
+    train = train or validation
+    assert train is not None
     shape = _model_shape(files, config, train.has_images, layout.device.type != "cpu")
     sets = [train] if validation is None else [train, validation]
     if (highest := max(prompts.highest_token_id for prompts in sets)) >= shape.vocabulary_size:
@@ -94,7 +98,7 @@ def prepare_job(config: Config, layout: Layout) -> Job:
         )
     longest = max(prompts.longest for prompts in sets)
     memory = plan_memory(config, shape, layout, longest)
-    if config.model.is_pure_bfloat16 and memory.dtype != "bfloat16":
+    if config.model.is_pure_bfloat16 and memory.dtype != "bfloat16" and not val_only:
         raise ConfigError("model.master_dtype=bfloat16 needs model.dtype=bfloat16 and actor.strategy=fsdp2.")
     if config.rollout.name != "torch":
         user_options(plan_server(config, files, memory))
@@ -130,7 +134,8 @@ def describe(job: Job) -> str:
     if config.algorithm.rollout_correction.rollout_is and not config.uses_importance_weights:
         rows["note"] = "rollout_is has no effect, since the PPO ratio is already against the engine's log-probs"
     if config.trainer.val_only:
-        rows["steps"] = "none, since trainer.val_only is set"
+        rows["data"] = f"{_describe_set(job.train)} to validate on, {config.rollout.val_kwargs.n} response(s) each"
+        del rows["algorithm"], rows["steps"]
     lines = [*rows.items(), *(("verl", note) for note in config.origin.notes)]
     return "\n".join(["Plan", *(f"  {name:<10} {hide_secrets(text)}" for name, text in lines)])
 
@@ -164,14 +169,14 @@ def _describe_set(prompts: PromptSet | None) -> str:
 
 def _model_shape(files: ModelFiles, config: Config, has_images: bool, is_compiled: bool = False) -> ModelShape:
     module = build_without_weights(files, config.model, config.actor.freeze_vision_tower)
-    parameters = list(module.parameters())
+    parameters, trains = list(module.parameters()), not config.trainer.val_only
     text = files.config.get_text_config()
     num_heads = getattr(text, "num_attention_heads", 1)
     head_size = getattr(text, "head_dim", None) or text.hidden_size // num_heads
     mlp_size = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
     return ModelShape(
         num_parameters=sum(parameter.numel() for parameter in parameters),
-        num_trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        num_trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad and trains),
         num_layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
         query_size=num_heads * head_size,

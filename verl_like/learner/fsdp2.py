@@ -51,11 +51,11 @@ class _Root(nn.Module):
 
 class ShardedPolicy:
     def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, meshes: Meshes, *, trains: bool) -> None:
-        settings, dtype, self._meshes = config.model, getattr(torch, plan.dtype), meshes
+        dtype, self._meshes = getattr(torch, plan.dtype), meshes
         on_host = DeviceMesh.from_group(
             meshes.shard.get_group(), "cpu"
         )  # with offload, the shard may not fit the device
-        module, rows = _load_own_rows(config, files, stored_dtype(settings, dtype, trains), on_host)
+        module, rows = _load_own_rows(config, files, stored_dtype(config, dtype, trains), on_host)
         module.requires_grad_(trains)
         self.adapted = choose_trained(module, config)
         self._root: Any = _shard(_Root(module, meshes.device), plan, meshes, trains)
@@ -72,7 +72,7 @@ class ShardedPolicy:
                 f"{type(module).__name__} cannot split sequences. Set actor.ulysses_sequence_parallel_size=1."
             )
         self._parameters: dict[str, Any] = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self.masters = {name: self._master(parameter) for name, parameter in self._parameters.items()}
+        self.masters = {name: self._master(p, not config.trainer.val_only) for name, p in self._parameters.items()}
 
     def forward(self, pack: Pack) -> ScoredStates:
         if self._meshes.sequence is not None:
@@ -110,12 +110,13 @@ class ShardedPolicy:
         dist.all_reduce(most, dist.ReduceOp.MAX)
         return int(most)
 
-    def _master(self, parameter: DTensor) -> Shard:
-        # FSDP adds into a gradient that is already there, so the optimizer can work on plain local tensors.
-        parameter.grad = gradient = torch.zeros_like(parameter)
-        assert isinstance(gradient, DTensor)
+    def _master(self, parameter: DTensor, has_gradient: bool) -> Shard:
         master = parameter.to_local().detach()
-        master.grad = gradient.to_local()
+        if has_gradient:
+            # FSDP adds into a gradient that is already there, so the optimizer can work on plain local tensors.
+            parameter.grad = gradient = torch.zeros_like(parameter)
+            assert isinstance(gradient, DTensor)
+            master.grad = gradient.to_local()
         return Shard.of_rows(master, _first_row(len(parameter), self._meshes.shard), len(parameter))
 
 

@@ -47,7 +47,8 @@ class Learner:
         parks = takes_turns and len(policies) > 1
         self._reference_on_device = Parked(self._reference.model.module) if parks else contextlib.nullcontext()
         offload = split.optimizer_offload if split else plan.optimizer_offload
-        self.optimizer = MasterOptimizer(self.policy, config.actor.optim, offload, takes_turns)
+        if not config.trainer.val_only:
+            self.optimizer = MasterOptimizer(self.policy, config.actor.optim, offload, takes_turns)
         self._starting_adapter = self.snapshot() if config.needs_reference and config.model.uses_lora else None
 
     @torch.no_grad()
@@ -103,7 +104,8 @@ class Learner:
         }
 
     def load(self, folder: Folder, files: Sequence[str]) -> None:
-        read_state(folder, files, self.optimizer.state())
+        weights = {f"weight/{key}": shard for key, shard in self.policy.masters.items()}
+        read_state(folder, files, weights if self._config.trainer.val_only else self.optimizer.state())
         self.policy.masters_changed()
 
     def export(self, folder: Path | None) -> None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from verl_like.config.schema import Config
-from verl_like.config.schema.model import ModelConfig
 from verl_like.models.files import ModelFiles
 from verl_like.models.language_model import LanguageModel
 from verl_like.models.loading import choose_trained, load_weights, vision_of
@@ -79,13 +78,11 @@ class Policy(Protocol):
 
 class WholePolicy:
     def __init__(self, config: Config, files: ModelFiles, dtype: torch.dtype, device: torch.device, *, trains: bool):
-        settings = config.model
-        module = load_weights(files, settings, stored_dtype(settings, dtype, trains), device)
+        module = load_weights(files, config.model, stored_dtype(config, dtype, trains), device)
         module.requires_grad_(trains)
         self.adapted = choose_trained(module, config)
         self._parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        exact = dtype if settings.is_pure_bfloat16 else torch.float32
-        self.masters = {name: _split_off_master(weight, exact, dtype) for name, weight in self._parameters.items()}
+        self.masters = {name: _split_off_master(weight, config, dtype) for name, weight in self._parameters.items()}
         for parameter in module.parameters():
             parameter.data = parameter.data.to(dtype)
         # A dense gradient for the embedding would be a whole new table for each pack. On a GPU, a sparse one waits.
@@ -123,15 +120,19 @@ class WholePolicy:
         return count
 
 
-def stored_dtype(settings: ModelConfig, dtype: torch.dtype, trains: bool) -> torch.dtype:
+def stored_dtype(config: Config, dtype: torch.dtype, trains: bool) -> torch.dtype:
     """The type to load a model in."""
-    return torch.float32 if trains and not (settings.uses_lora or settings.is_pure_bfloat16) else dtype
+    return _master_dtype(config, dtype) if trains and not config.model.uses_lora else dtype
 
 
-def _split_off_master(parameter: Any, master_dtype: torch.dtype, dtype: torch.dtype) -> Shard:
+def _master_dtype(config: Config, dtype: torch.dtype) -> torch.dtype:
+    return dtype if config.model.is_pure_bfloat16 or config.trainer.val_only else torch.float32
+
+
+def _split_off_master(parameter: Any, config: Config, dtype: torch.dtype) -> Shard:
     """Leaves the parameter as a copy of type `dtype`, or as the master itself if their types are equal."""
-    master = parameter.detach().to(master_dtype)
-    master.grad = parameter.main_grad = torch.zeros_like(master)
+    master = parameter.detach().to(_master_dtype(config, dtype))
+    master.grad = parameter.main_grad = None if config.trainer.val_only else torch.zeros_like(master)
     parameter.register_post_accumulate_grad_hook(_move_gradient)
     parameter.data = master.to(dtype)
     return Shard.of_rows(master, 0, len(master))

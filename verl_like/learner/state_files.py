@@ -36,12 +36,14 @@ def write_state(folder: Folder, rank: int, shards: Mapping[str, Shard]) -> dict[
 
 def read_state(folder: Folder, files: Sequence[str], shards: Mapping[str, Shard]) -> None:
     """Fills every one of `shards`, reading only the rows that it needs, wherever the folder is."""
-    named = by_name(shards)
+    named, kinds = by_name(shards), {key.partition("/")[0] for key in shards}
     missing = {id(shard): shard.tensor.numel() for shard in shards.values()}
     for file in files:
         data_start = 8 + int.from_bytes(folder.read(file, 0, 8), "little")
         header = json.loads(folder.read(file, 8, data_start))
         for key, place in header.pop("__metadata__").items():
+            if key.partition("/")[0] not in kinds:  # the optimizer's, for a reader that wants only weights
+                continue
             name, shape, (start, whole_shape) = key.partition("@")[0], header[key]["shape"], json.loads(place)
             if name not in named or named[name][0].whole_shape != tuple(whole_shape):
                 raise CheckpointError(f"{name} in {folder} does not fit this model. {ADVICE}")

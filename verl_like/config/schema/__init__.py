@@ -85,7 +85,7 @@ class Config(Section):
 
     @property
     def needs_reference(self) -> bool:
-        return self.actor.has_kl_term or self.algorithm.use_kl_in_reward
+        return (self.actor.has_kl_term or self.algorithm.use_kl_in_reward) and not self.trainer.val_only
 
     @property
     def data_seed(self) -> int:
