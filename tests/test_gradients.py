@@ -13,6 +13,7 @@ from tests.replay import Replay, assert_equals_oracle, random_groups
 from tests.tiny import FAMILIES, UNSHARED_FAMILIES
 from verl_like.errors import RunError
 from verl_like.learner.state_files import write_state
+from verl_like.models import cpu_attention
 from verl_like.records import Reward
 from verl_like.storage import Folder
 
@@ -59,6 +60,12 @@ def test_skipped_responses_stay_in_the_denominator(tiny_model, loss, aggregation
 @pytest.mark.parametrize("token_budget", [1, 20, 33, 10_000])
 def test_any_token_budget(tiny_model, token_budget, lora):
     assert_equals_oracle(Replay(tiny_model(), *KL_AND_ENTROPY, *OFF_POLICY, *lora, token_budget=token_budget))
+
+
+@pytest.mark.parametrize("block", [1, 3])
+def test_sequences_longer_than_a_block_of_attention(tiny_model, monkeypatch, block):
+    monkeypatch.setattr(cpu_attention, "CAUSAL_TOKENS", block)
+    assert_equals_oracle(Replay(tiny_model(), *KL_AND_ENTROPY, token_budget=10_000))
 
 
 @pytest.mark.parametrize("lora", [[], [LORA]], ids=["full", "lora"])

@@ -141,10 +141,13 @@ def test_dynamic_sampling_takes_survivors_in_draw_order_and_discards_none(settin
     assert "val-core/sums/acc/mean@1" in lines[-1] and saved_steps(settings) == [len(lines)]
 
 
+@pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize(("metric", "filters"), [("seq_reward", True), ("seq_final_reward", False)])
-def test_the_filter_can_see_the_kl_in_the_reward(settings, metric, filters):
+def test_the_filter_can_see_the_kl_in_the_reward(settings, metric, filters, lora):
+    """With LoRA, the reference is then scored in the model that the engine is using."""
     dapo = "algorithm=dapo", "custom_reward_function.name=uniform_on_odd_truths", "algorithm.use_kl_in_reward=true"
-    lines = train(settings, *dapo, f"algorithm.filter_groups.metric={metric}")
+    lines = train(settings, *dapo, f"algorithm.filter_groups.metric={metric}", f"model.lora_rank={lora}")
+    assert lines[-1]["actor/reward_kl_penalty"] != 0
     assert any(line["train/filtered_groups"] for line in lines[1:]) == filters
 
 

@@ -49,11 +49,28 @@ class OneDnnLinear(nn.Linear):
     """If the weight has a `main_grad`, its gradient is added there and not to `grad`."""
 
     packed_weight: Tensor | None = None
+    """For the engine alone, which runs in inference mode. A learner may be scoring with other weights meanwhile."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            return linear(input, self.weight, self.bias)
-        return _product(input, self.weight if self.packed_weight is None else self.packed_weight, self.bias)
+        if self.packed_weight is not None and torch.is_inference_mode_enabled():
+            return _product(input, self.packed_weight, self.bias)
+        return (linear if torch.is_grad_enabled() else _product)(input, self.weight, self.bias)
+
+
+class _Lora:
+    """Stands in for the `forward` of a plain PEFT layer, whose checks cost a decode step more than its products."""
+
+    def __init__(self, layer: Any) -> None:
+        self.base, self.down, self.up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
+        self.scale = layer.scaling["default"]
+        # bfloat16 would round most of the adapter away.
+        self.merges = self.base.weight.dtype == torch.float32
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        outputs = self.base.forward(inputs)
+        if self.merges and self.base.packed_weight is not None and torch.is_inference_mode_enabled():
+            return outputs
+        return outputs.add(self.up.forward(self.down.forward(inputs)), alpha=self.scale)
 
 
 def has_onednn(dtype: torch.dtype) -> bool:
@@ -70,11 +87,24 @@ def use_onednn(model: nn.Module, dtype: torch.dtype) -> None:
             module.__class__ = OneDnnLinear
 
 
+def use_lean_lora(model: nn.Module) -> None:
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
+    for layer in layers:
+        is_plain = not layer.lora_variant and list(layer.lora_A) == ["default"] and layer.lora_B["default"].bias is None
+        if is_plain and type(layer).__name__ == "Linear" and isinstance(layer.base_layer, OneDnnLinear):
+            layer.forward = _Lora(layer)
+
+
+@torch.no_grad()
 def pack_weights(model: nn.Module) -> None:
     """Keep a copy of each weight in the kernel's own layout. Call `drop_packed_weights` before a weight changes."""
+    merged = {m.forward.base: m.forward for m in model.modules() if isinstance(m.forward, _Lora) and m.forward.merges}
     for module in model.modules():
         if isinstance(module, OneDnnLinear):
-            module.packed_weight = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), 16)
+            weight = module.weight.detach()
+            if lora := merged.get(module):
+                weight = weight.addmm(lora.up.weight, lora.down.weight, alpha=lora.scale)
+            module.packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
 
 
 def drop_packed_weights(model: nn.Module) -> None:

@@ -16,7 +16,7 @@ from verl_like.errors import ConfigError
 from verl_like.models.attention import IMPLEMENTATION, Attention, Layer, PackedAttention, UnsupportedAttention
 from verl_like.models.compiled import compile_decoder_layer
 from verl_like.models.cpu_layers import use_lean_layers
-from verl_like.models.cpu_linear import use_onednn
+from verl_like.models.cpu_linear import use_lean_lora, use_onednn
 from verl_like.models.flash import fits_flash
 from verl_like.models.kernels import agree, require, uses_kernels
 from verl_like.models.vision import Vision, add_at_rows
@@ -50,6 +50,7 @@ class LanguageModel:
             use_onednn(module, dtype)
             if root is None:
                 use_lean_layers(module, dtype)
+                use_lean_lora(module)
         self.recomputes = False
         self._config = module.config.get_text_config()
         self._windows = _windows(self._config)
