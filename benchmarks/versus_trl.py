@@ -31,7 +31,7 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_SIDE = 512
 # One tile, which needs no resizing: TRL processes an image many times, and that should not decide the result.
 IMAGE_OPTIONS = {"do_image_splitting": False, "size": {"longest_edge": IMAGE_SIDE}}
-KL_COEF, LR = 0.001, 1e-6
+KL_COEF, LR, LORA_ALPHA = 0.001, 1e-6, 32
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,17 @@ class Shape:
     trl_micro_batches: tuple[int, ...]
     has_images: bool = False
     freezes_tower: bool = False
+    lora_rank: int = 0
+    is_dapo: bool = False
+    """Clip-higher and no KL term. Our dynamic sampling is on, but finds no uniform group to drop."""
 
 
 SHAPES = {
     "standard": Shape(2, 8, 64, 0, (16, 8, 2)),
     "long-prompt": Shape(1, 8, 32, 4, (2,)),
     "long-response": Shape(1, 8, 512, 0, (2,)),
+    "lora": Shape(2, 8, 64, 0, (8, 2), lora_rank=16),
+    "dapo": Shape(2, 8, 64, 0, (8, 2), is_dapo=True),
     "images": Shape(1, 8, 64, 0, (8, 2), has_images=True),
     "images-frozen": Shape(1, 8, 64, 0, (8, 2), has_images=True, freezes_tower=True),
 }
@@ -95,8 +100,9 @@ def run_ours(trial: Trial, folder: str) -> Measurement:
     model = {"path": VISION_MODEL, "image_processor_kwargs": IMAGE_OPTIONS} if shape.has_images else {"path": MODEL}
     verl_like.train(
         "hardware=cpu",
+        f"algorithm={'dapo' if shape.is_dapo else 'grpo'}",
         reward=reward,
-        model=model | {"dtype": trial.dtype},
+        model=model | {"dtype": trial.dtype, "lora_rank": shape.lora_rank, "lora_alpha": LORA_ALPHA},
         data={
             "train_files": trial.prompts_file,
             "train_batch_size": shape.prompts,
@@ -106,7 +112,7 @@ def run_ours(trial: Trial, folder: str) -> Measurement:
         },
         rollout={"n": shape.responses, "ignore_eos": True},
         actor={
-            "use_kl_loss": True,
+            "use_kl_loss": not shape.is_dapo,
             "kl_loss_coef": KL_COEF,
             "optim.lr": LR,
             "freeze_vision_tower": shape.freezes_tower,
@@ -117,7 +123,7 @@ def run_ours(trial: Trial, folder: str) -> Measurement:
     assert all(step["actor/skipped_token_ratio"] == 0 for step in steps)
 
     def mean(name: str) -> float:
-        return statistics.mean(step[name] for step in steps)
+        return statistics.mean(step.get(name, 0) for step in steps)
 
     phases = ", ".join(f"{name} {mean(f'timing_s/{name}'):.1f} s" for name in ("gen", "ref", "update_actor"))
     return Measurement(
@@ -127,6 +133,7 @@ def run_ours(trial: Trial, folder: str) -> Measurement:
 
 def run_trl(trial: Trial, folder: str) -> Measurement:
     from datasets import Dataset, Image, List
+    from peft import LoraConfig
     from transformers import AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -150,7 +157,8 @@ def run_trl(trial: Trial, folder: str) -> Measurement:
         num_generations=shape.responses,
         max_completion_length=shape.response_tokens,
         generation_kwargs={"min_new_tokens": shape.response_tokens},
-        beta=KL_COEF,
+        beta=0 if shape.is_dapo else KL_COEF,
+        epsilon_high=0.28 if shape.is_dapo else None,
         learning_rate=LR,
         shuffle_dataset=False,
         max_steps=trial.steps,
@@ -162,7 +170,11 @@ def run_trl(trial: Trial, folder: str) -> Measurement:
     if shape.has_images:
         rows = rows.cast_column("images", List(Image()))
         model, processor = VISION_MODEL, AutoProcessor.from_pretrained(VISION_MODEL, **IMAGE_OPTIONS)
-    trainer = GRPOTrainer(model, rewards, settings, rows, processing_class=processor, callbacks=[Clock()])
+    lora = {"r": shape.lora_rank, "lora_alpha": LORA_ALPHA, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    adapter = LoraConfig(**lora) if shape.lora_rank else None
+    trainer = GRPOTrainer(
+        model, rewards, settings, rows, processing_class=processor, callbacks=[Clock()], peft_config=adapter
+    )
     if shape.freezes_tower:
         trainer.model.model.vision_model.requires_grad_(False)
         trainer.model.model.connector.requires_grad_(False)
