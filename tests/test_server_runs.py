@@ -64,12 +64,13 @@ def test_an_async_run_trains_through_a_server_on_its_own_device(settings, tiny_m
         "model.path": tiny_model(family),
         "rollout.n_gpus_per_node": 1,
         "rollout.top_k": 50,
-        "rollout.max_num_seqs": 16,
+        # So few that the engine is the slower side, and is in mid-response when new weights come.
+        "rollout.max_num_seqs": 2,
         "data.max_response_length": 100,
-        "trainer.total_training_steps": 10,
+        "trainer.total_training_steps": 8,
     }
     lines, rows = servers.train_cut_off(settings), dumped(settings)
-    assert len(lines) == 10 and max(line["fully_async/lag/max"] for line in lines) in (1, 2)
+    assert len(lines) == 8 and max(line["fully_async/lag/max"] for line in lines) in (1, 2)
     assert lines[0][GAP] < 1e-4 and all(line.get(GAP, 0) < 1e-4 for line in lines)
     assert any(row["versions"][0] < row["versions"][1] for row in rows)
 

@@ -178,7 +178,7 @@ class TestOneServer:
     @pytest.fixture
     def settings(self, settings, tmp_path):
         shared = {"rollout.servers": [URL], "rollout.adapter_dir": str(tmp_path / "bucket")}
-        return settings | LORA_ASYNC | shared | {"trainer.total_training_steps": 12}
+        return settings | LORA_ASYNC | shared | {"trainer.total_training_steps": 12, "trainer.stall_timeout_s": 180}
 
     def test_two_runs_share_a_server_and_a_folder(self, settings, tmp_path, server_log):
         (stranger := tmp_path / "bucket/run-00000000-v1-0123456789abcdef").mkdir(parents=True)
@@ -202,11 +202,18 @@ class TestOneServer:
     def test_a_run_outlasts_a_pause_a_lost_answer_a_proxys_page_and_a_failed_write(self, settings, monkeypatch, caplog):
         call, write, calls = Vllm.call, adapters.AdapterStore.publish, Counter()
 
+        def resume_once_noticed():
+            try:
+                wait_until(lambda: "wait until it is back" in caplog.text, 60)
+            finally:
+                urllib.request.urlopen(f"{URL}/resume", b"")
+
         async def unreliable_call(api, path, *arguments, **options):
             calls[path] += 1
             if (path, calls[path]) == ("/inference/v1/generate", 30):
-                await call(api, "/pause?mode=abort")
-                threading.Timer(3, urllib.request.urlopen, [f"{URL}/resume", b""]).start()
+                # Not through the run's own connection, which it closes when it sees the pause.
+                urllib.request.urlopen(f"{URL}/pause?mode=abort", b"")
+                threading.Thread(target=resume_once_noticed).start()
             reply = await call(api, path, *arguments, **options)
             if (path, calls[path]) == ("/v1/load_lora_adapter", 1):
                 raise WorkerFailure("The answer was lost.")
