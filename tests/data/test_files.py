@@ -1,6 +1,12 @@
+import os
+
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from tests.rewards.pools import make_pool
+from verl_like.data.files import MAX_ROW_CHARACTERS
 from verl_like.errors import DataError
 
 ROWS = [{"prompt": "One, two; three?", "answer": "007"}, {"prompt": 'Say\n"hi"', "answer": "NA"}]
@@ -59,6 +65,31 @@ def test_json_answers_keep_their_spelling_among_other_types(load, write):
     assert type(prompts[0].extra_info["weight"]) is float
 
 
+def test_single_precision_answers_are_the_numbers_that_were_saved(load, write):
+    pq.write_table(pa.table({"prompt": ["q"] * 3, "answer": pa.array([0.1, 0, 1234.56], pa.float32())}), "a.parquet")
+    assert [p.truth for p in load("a.parquet")] == ["0.1", "0.0", "1234.56"]
+
+
+@pytest.mark.parametrize("answer", ["12,5", "0,125", "1.234,5", "1\xa0234,5", "(4)", "4-"])
+def test_the_first_number_that_the_grader_would_misread_is_named(load, write, caplog, answer):
+    prompts = load(write("a.csv", f"prompt;answer\nq;1,234\nq;(1,2)\nq;-1.5\nq;{answer}\nq;7,5\n"))
+    with make_pool() as pool:
+        pool.check(prompts)
+    [warning] = caplog.messages
+    assert warning.startswith(f"a.csv line 5: the truth {answer!r} is graded as written")
+
+
+def test_total_is_a_prompt_before_the_last_row(load, write):
+    assert len(load(write("a.csv", "prompt,answer\nTotal,Summe\nq,1\n"))) == 2
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.csv", "prompt\n"), ("a.jsonl", '{"prompt": "q"}\n')])
+def test_an_endless_line_is_refused_without_being_read(load, write, name, start):
+    os.truncate(write(name, start), 100 * MAX_ROW_CHARACTERS)  # a hole, which takes no room
+    with pytest.raises(DataError, match=f"^{name} line 2: the row is over the limit of 134,217,728 characters"):
+        load(name)
+
+
 def test_csv_cells_may_be_long(load, write):
     assert load(write("a.csv", f"prompt,answer\nq,{'x' * 200_000}\n"))[0].truth == "x" * 200_000
 
@@ -79,6 +110,8 @@ def test_json_columns_written_by_datasets_are_decoded(load, write):
         ("a.jsonl", JSONL + '"text"\n', r"line 3: a row must be an object"),
         ("a.jsonl", '{"prompt": "\\ud83d"}', r"line 1: .*surrogate"),
         ("a.jsonl", "\n", r"data.train_files: a.jsonl has no rows"),
+        pytest.param("a.jsonl", '{"prompt": ' + "[" * 100_000, r"line 1: .*too deep", id="deep"),
+        ("a.csv", CSV + "Total:,7\n\n", r"a.csv line 5: .*line of totals"),
         ("a.csv", "", r"a.csv has no rows"),
         ("a.csv", "prompt,answer\n", r"a.csv has no rows"),
         ("a.csv", CSV + "One, two,3\n", r"a.csv line 5: 3 cells.*has 2.*double quotes"),

@@ -97,6 +97,15 @@ def test_a_prompt_carries_its_file_to_another_process_and_notices_a_change(load_
     assert load_images("a.jsonl").fingerprint != prompts.fingerprint
 
 
+def test_rows_with_images_are_not_cached(load_images, write, monkeypatch):
+    monkeypatch.setattr("verl_like.data.cache.MIN_ROWS", 1)
+    write("a.png", PNG)
+    load_images(write("a.jsonl", [row("a.png")]))
+    write("a.png", PNG[:50])
+    with pytest.raises(DataError, match="damaged"):
+        load_images("a.jsonl")
+
+
 def test_rotation_alpha_palette_and_grey():
     def pixels(image, kind="PNG", **options):
         return np.array(decode(encoded(image, kind, **options))).tolist()

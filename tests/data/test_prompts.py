@@ -76,13 +76,25 @@ def test_only_distinct_sampled_prompts_are_rendered(load, write):
     rendered = []
     tokenizer = make_tokenizer()
     render = tokenizer.apply_chat_template
-    tokenizer.apply_chat_template = lambda messages, **options: rendered.append(messages) or render(messages, **options)
+    tokenizer.apply_chat_template = lambda chats, **options: rendered.extend(chats) or render(chats, **options)
     rows = [{"prompt": f"q{i % 600 if i < 2500 else i}", "answer": str(i)} for i in range(3000)]
     prompts = load(write("a.parquet", rows), tokenizer=tokenizer, max_samples=2500, shuffle=False)
     assert len(rendered) == 600
     assert [(p.text, p.truth, p.origin) for p in prompts] == [
         (f"<user>q{i % 600}<end><assistant>", str(i), f"a.parquet row {i + 1}") for i in range(2500)
     ]
+
+
+def test_a_fault_in_a_later_batch_names_its_first_row(load, write):
+    rows = [{"prompt": f"q{i // 2}"} for i in range(12_000)]
+    tokenizer = make_tokenizer("{{ raise_exception('No') if messages[0].content == 'q5990' else 'ok' }}")
+    with pytest.raises(DataError, match=r"^a.jsonl line 11981: the chat template failed"):
+        load(write("a.jsonl", rows), tokenizer=tokenizer)
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenised(load, write):
+    with pytest.raises(DataError, match=r"^a.parquet row 2: the prompt is over the limit of 4 MiB"):
+        load(write("a.parquet", [{"prompt": "q"}, {"prompt": "q" * 2**22}]), filter_overlong_prompts=True)
 
 
 def test_fingerprint_follows_content_and_not_files(load, write):

@@ -1,3 +1,5 @@
+import datetime
+import decimal
 import json
 
 import pytest
@@ -49,6 +51,17 @@ def test_columns_are_named_by_keys(load, write):
     assert prompt.extra_info == {"gold": {"value": 7, "unit": "m"}, "answer": "other"}
 
 
+def test_roles_may_differ_in_case_and_space(load, write):
+    assert load(write("a.jsonl", [{"prompt": [{"role": " USER", "content": "q"}]}]))[0].messages == (user("q"),)
+
+
+def test_extras_keep_their_types(load, write):
+    at = datetime.datetime(2024, 5, 6, 7, 8, 9, 10)
+    extras = {"at": at, "day": at.date(), "time": at.time(), "wait": datetime.timedelta(1, 2, 3)}
+    extras |= {"price": decimal.Decimal("1.50"), "nested": {"files": [b"\xff\0"], "none": None, "flag": True}}
+    assert repr(load(write("a.parquet", [{"prompt": "q", **extras}]))[0].extra_info) == repr(extras)
+
+
 def test_own_extra_info_wins_over_other_columns(load, write):
     file = write("a.jsonl", [{"prompt": "q", "id": 1, "extra_info": {"id": 2}}])
     assert load(file)[0].extra_info == {"id": 2}
@@ -81,7 +94,9 @@ def test_text_parts_and_empty_image_columns_are_accepted(load, write):
         ({"prompt": [user("")]}, "message is empty"),
         ({"prompt": 5}, "text or a list of messages"),
         ({"prompt": [{"from": "human", "value": "q"}]}, "needs a 'role'"),
-        ({"prompt": [{"role": "User", "content": "q"}]}, "unknown role 'User'.*Did you mean 'user'"),
+        ({"prompt": '[{"from": "human", "value": "q"}]'}, "needs a 'role'"),
+        ({"prompt": '[{"Role": "user", "Content": "q"}]'}, "needs a 'role'"),
+        ({"prompt": [{"role": "usr", "content": "q"}]}, "unknown role 'usr'.*Did you mean 'user'"),
         ({"prompt": [{"role": "system", "content": "q"}]}, "no message with the role 'user'"),
         ({"prompt": [user("q"), {"role": "assistant", "content": "1"}]}, "ends with an assistant message"),
         ({"prompt": str([user("q")])}, "looks like messages but is not JSON"),

@@ -54,7 +54,7 @@ def as_object(value: Any, name: str) -> Row:
         return {}
     try:
         parsed = json.loads(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict):
         raise RowError(f"{name!r} must be an object, or one written as JSON, but is {preview(value)}.")

@@ -12,6 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -20,10 +21,13 @@ from verl_like.errors import DataError
 
 NumberedRows = Iterator[tuple[int, Row]]
 
-ARROW_BATCH_ROWS = 1024
+MAX_ROW_CHARACTERS = 2**27
+ROW_TOO_LARGE = (
+    f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Put what is large in a file of its own."
+)
 _SEPARATORS = ",\t;|"
 _HEADER_SEARCH_LINES = 20
-_MAX_CELL_CHARACTERS = 2**31 - 1
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 class _SpelledFloat(float):
@@ -52,26 +56,29 @@ def read_parquet(path: Path) -> NumberedRows:
 
 def batch_rows(schema: pa.Schema) -> int:
     """Few where a row may hold whole image files."""
-    return 8 if any("binary" in str(kind) for kind in schema.types) else ARROW_BATCH_ROWS
+    return 8 if any("binary" in str(kind) for kind in schema.types) else 128
 
 
 def read_arrow(batches: Iterable[pa.RecordBatch | pa.Table]) -> NumberedRows:
     def rows(batch: pa.RecordBatch | pa.Table) -> Iterable[Row]:
-        decode = _json_decoder(pa.struct(batch.schema))
+        decode = _decoder(pa.struct(batch.schema))
         return map(decode, batch.to_pylist()) if decode else batch.to_pylist()
 
     return enumerate(chain.from_iterable(map(rows, batches)), start=1)
 
 
-def _json_decoder(kind: pa.DataType) -> Callable[[Any], Any] | None:
-    """`datasets` stores values of mixed types as JSON text, at any depth. None if `kind` holds no such text."""
+def _decoder(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """None if Arrow's own values will do. `datasets` stores values of mixed types as JSON text, at any depth."""
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda text: text and _JSON.decode(text)
+    if pa.types.is_float32(kind):  # Widened as it is, the answer 0.1 would be 0.10000000149.
+        return lambda number: number and float(str(np.float32(number)))
     if pa.types.is_struct(kind):
-        decoders = {field.name: decoder for field in kind if (decoder := _json_decoder(field.type))}
+        decoders = {field.name: decoder for field in kind if (decoder := _decoder(field.type))}
         if decoders:
             return lambda value: value and value | {name: decode(value[name]) for name, decode in decoders.items()}
-    if (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and (decode_item := _json_decoder(kind.value_type)):
+    is_list = (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and not pa.types.is_float32(kind.value_type)
+    if is_list and (decode_item := _decoder(kind.value_type)):
         return lambda items: items and [decode_item(item) for item in items]
     return None
 
@@ -87,10 +94,9 @@ def read_json_array(path: Path) -> NumberedRows:
 
 
 def read_json_lines(path: Path) -> NumberedRows:
-    with _open_text(path) as file:
-        for number, line in enumerate(file, start=1):
-            if not line.isspace():
-                yield number, _parse_json(line.rstrip(), path, first_line=number)
+    for number, line in enumerate(_read_lines(path), start=1):
+        if not line.isspace():
+            yield number, _parse_json(line.rstrip(), path, first_line=number)
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
@@ -101,26 +107,35 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
             f"{path} line {first_line + error.lineno - 1}: broken JSON ({error.msg}: column {error.colno}). "
             "The file must hold one whole object a line, or one array of objects."
         ) from error
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} line {first_line}: the JSON has too deep a nesting or too long a number.") from error
 
 
 def read_csv(path: Path, prompt_key: str) -> NumberedRows:
-    csv.field_size_limit(_MAX_CELL_CHARACTERS)
-    with _open_text(path) as file:
-        opening = list(islice(file, _HEADER_SEARCH_LINES))
-        num_title_lines, separator = _find_header(opening, prompt_key, "\t" if path.suffix == ".tsv" else ",")
-        records = _csv_records(chain(opening[num_title_lines:], file), separator, path, num_title_lines)
-        header_line, header = next(records, (0, []))
-        names = [cell.strip() for cell in header]
-        if repeated := [name for name in names if name and names.count(name) > 1]:
-            raise DataError(f"{path} line {header_line}: two columns are named {repeated[0]!r}. Rename one.")
-        for number, cells in records:
-            if len(cells) != len(names):
-                raise DataError(
-                    f"{path} line {number}: {len(cells)} cells, but the header on line {header_line} has {len(names)}. "
-                    f"Give each row one cell a column, and put double quotes around text that contains {separator!r}."
-                )
-            if cells != header:  # Files joined end to end repeat their header.
-                yield number, {name: cell.rstrip(" ") for name, cell in zip(names, cells, strict=True) if name}
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = _read_lines(path)
+    opening = list(islice(lines, _HEADER_SEARCH_LINES))
+    num_title_lines, separator = _find_header(opening, prompt_key, "\t" if path.suffix.lower() == ".tsv" else ",")
+    records = _csv_records(chain(opening[num_title_lines:], lines), separator, path, num_title_lines)
+    header_line, header = next(records, (0, []))
+    names = [cell.strip() for cell in header]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise DataError(f"{path} line {header_line}: two columns are named {repeated[0]!r}. Rename one.")
+    row: Row = {}
+    for number, cells in records:
+        if len(cells) != len(names):
+            raise DataError(
+                f"{path} line {number}: {len(cells)} cells, but the header on line {header_line} has {len(names)}. "
+                f"Give each row one cell a column, and put double quotes around text that contains {separator!r}."
+            )
+        if cells != header:  # Files joined end to end repeat their header.
+            row = {name: cell.rstrip(" ") for name, cell in zip(names, cells, strict=True) if name}
+            yield number, row
+    if (last_prompt := row.get(find_column(row, prompt_key) or "", "")).rstrip(":").lower() in _TOTALS:
+        raise DataError(
+            f"{path} line {number}: the last row, {last_prompt!r}, looks like a line of totals. "
+            "Remove it, or move it up if it is a prompt."
+        )
 
 
 def _find_header(lines: list[str], prompt_key: str, usual_separator: str) -> tuple[int, str]:
@@ -142,13 +157,21 @@ def _csv_records(lines: Iterable[str], separator: str, path: Path, num_skipped: 
     number = num_skipped + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 yield number, cells
             number = num_skipped + reader.line_num + 1
     except csv.Error as error:
         raise DataError(
             f'{path} line {number}: broken CSV ({error}). Close each quoted cell, and write a quote inside one as "".'
         ) from error
+
+
+def _read_lines(path: Path) -> Iterator[str]:
+    with _open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise DataError(f"{path} line {number}: {ROW_TOO_LARGE}")
+            yield line
 
 
 @contextmanager

@@ -7,8 +7,6 @@ import io
 import json
 import os
 import re
-import tempfile
-import weakref
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ import xxhash
 
 from verl_like.config.schema.data import MAX_IMAGE_PIXELS
 from verl_like.data.columns import RowError, is_blank, preview
+from verl_like.data.store import Span, Store
 from verl_like.errors import DataError
 
 MAX_FILE_BYTES = 2**28
@@ -29,8 +28,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 # How `datasets` names the images of a zipped folder.
 _IN_ARCHIVE = re.compile(r"zip://(?P<member>.+)::(?P<archive>.+)")
 
-Location = str | list[int]
-"""A path, or an offset and a length in the store's own file."""
+Location = str | Span
+"""A path, or a place in the store."""
 
 
 def read_images(cell: Any, folder: Path, paths_last: bool) -> list[bytes | Path]:
@@ -81,42 +80,25 @@ def _open_archive(path: Path, version: int) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
-class ImageStore:
-    """Keeps the bytes that rows held in a nameless temporary file, so that they take no memory."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def add(self, image: bytes | Path) -> Location:
-        if isinstance(image, Path):
-            return str(image)
-        try:
-            location = [self._file.tell(), self._file.write(image)]
-            self._file.flush()
-        except OSError as error:
-            raise DataError(f"Cannot keep the images in {tempfile.gettempdir()}: {error}. Set TMPDIR.") from error
-        return location
-
-    def read(self, location: Location) -> bytes:
-        if isinstance(location, list):
-            return os.pread(self._file.fileno(), location[1], location[0])
-        try:
-            return Path(location).read_bytes()
-        except OSError as error:
-            raise DataError(f"The image {location} cannot be read: {error.strerror}.") from error
+def read_file(store: Store, location: Location) -> bytes:
+    if not isinstance(location, str):
+        return store.read(location)
+    try:
+        return Path(location).read_bytes()
+    except OSError as error:
+        raise DataError(f"The image {location} cannot be read: {error.strerror}.") from error
 
 
 @dataclass(frozen=True)
 class StoredFile:
     """Read only when it is needed. Another process receives the bytes, since it may not see the file."""
 
-    store: ImageStore
+    store: Store
     location: Location
     key: int
 
     def __bytes__(self) -> bytes:
-        data = self.store.read(self.location)
+        data = read_file(self.store, self.location)
         if file_key(data) != self.key:
             raise DataError(f"The image {self.location} changed during the run. Restore it, or start a new run.")
         return data

@@ -12,7 +12,9 @@ Message = dict[str, Any]
 
 IMAGE_MARK = "<image>"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:""", re.DOTALL)
+_MESSAGES_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{.*?["'](role["']\s*:|from["']\s*:\s*["']human)""", re.DOTALL | re.IGNORECASE
+)
 
 
 def read_messages(prompt: Any) -> list[Message]:
@@ -24,7 +26,7 @@ def read_messages(prompt: Any) -> list[Message]:
             return [{"role": "user", "content": prompt}]
         try:
             prompt = json.loads(prompt)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise RowError(
                 f"the prompt looks like messages but is not JSON ({error}). Write it with json.dumps."
             ) from error
@@ -57,7 +59,9 @@ def _read_message(raw: Any, image_indices: Iterator[int]) -> Message:
     if "role" not in message or not isinstance(message.get("content"), str):
         raise RowError(f"each message needs a 'role' and text as its 'content', but one is {preview(raw)}.")
     if message["role"] not in _ROLES:  # Many chat templates leave out such a message without a word.
-        raise RowError(f"unknown role {preview(message['role'])}. {offer('roles', _ROLES, str(message['role']))}")
+        if (role := str(message["role"]).strip().lower()) not in _ROLES:
+            raise RowError(f"unknown role {preview(message['role'])}. {offer('roles', _ROLES, role)}")
+        message["role"] = role
     return message
 
 

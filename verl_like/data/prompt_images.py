@@ -1,14 +1,14 @@
 """Prompts' images at start-up: each is decoded to check it, and only its place, hash and size are kept."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 from verl_like.config.schema.data import DataConfig
 from verl_like.data.columns import RowError
-from verl_like.data.images import ImageStore, Location, StoredFile, decode, file_key
+from verl_like.data.images import Location, StoredFile, decode, file_key, read_file
 from verl_like.data.messages import IMAGE_MARK, Message
+from verl_like.data.store import Store
 from verl_like.errors import DataError
 from verl_like.records import Image
 
@@ -29,17 +29,25 @@ class PromptImages:
     def __init__(self, processor: "ImageProcessor | None", config: DataConfig) -> None:
         self._processor, self._config = processor, config
         self.are_read = processor is not None
-        self.store = ImageStore()
 
     def check(
-        self, origins: Sequence[str], conversations: Sequence[list[Message]], locations: Sequence[list[Location]]
+        self,
+        store: Store,
+        origin: Callable[[int], str],
+        conversations: Sequence[list[Message]],
+        locations: Sequence[list[Location]],
     ) -> list[list[CheckedImage]]:
-        if not self.are_read and not any(locations):
-            return [[] for _ in origins]
-        with ThreadPoolExecutor(_THREADS) as threads:
-            return list(threads.map(self._check_row, origins, conversations, locations))
+        def check_row(index: int) -> list[CheckedImage]:
+            return self._check_row(store, origin(index), conversations[index], locations[index])
 
-    def _check_row(self, origin: str, messages: list[Message], locations: list[Location]) -> list[CheckedImage]:
+        if not any(locations):
+            return [check_row(index) if self.are_read else [] for index in range(len(locations))]
+        with ThreadPoolExecutor(_THREADS) as threads:
+            return list(threads.map(check_row, range(len(locations))))
+
+    def _check_row(
+        self, store: Store, origin: str, messages: list[Message], locations: list[Location]
+    ) -> list[CheckedImage]:
         config, checked = self._config, []
         if self._processor is None:
             if locations:
@@ -55,7 +63,7 @@ class PromptImages:
             )
         for number, location in enumerate(locations, start=1):
             try:
-                data = self.store.read(location)
+                data = read_file(store, location)
                 size = self._processor.scaled_size(decode(data).size, config.min_pixels, config.max_pixels)
             except (RowError, DataError, ValueError) as error:
                 name = f"image {number} ({location})" if isinstance(location, str) else f"image {number}"
@@ -84,12 +92,13 @@ class PromptImages:
             )
         return length
 
-    def expand(self, token_ids: list[int], as_json: str | None) -> tuple[tuple[int, ...], tuple[Image, ...]]:
-        """`as_json` holds a row's checked images."""
-        if self._processor is None or as_json is None:
+    def expand(
+        self, store: Store, token_ids: list[int], checked: list[CheckedImage]
+    ) -> tuple[tuple[int, ...], tuple[Image, ...]]:
+        if self._processor is None:
             return tuple(token_ids), ()
         images = [
-            Image(key, (width, height), *self._processor.layout((width, height)), StoredFile(self.store, location, key))
-            for location, key, (width, height) in json.loads(as_json)
+            Image(key, (width, height), *self._processor.layout((width, height)), StoredFile(store, location, key))
+            for location, key, (width, height) in checked
         ]
         return self._processor.expand(token_ids, images)

@@ -1,24 +1,25 @@
 """Loading a run's prompts: read and check every row, subsample, tokenise, apply the length limit."""
 
-import json
-import pickle
+import contextlib
+import gc
+from array import array
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import pydantic_core
 import xxhash
 from numpy.typing import NDArray
 
 from verl_like.config.schema.data import DataConfig
-from verl_like.data.files import ARROW_BATCH_ROWS
-from verl_like.data.images import ImageStore
+from verl_like.data import cache
+from verl_like.data.files import MAX_ROW_CHARACTERS, ROW_TOO_LARGE
 from verl_like.data.prompt_images import PromptImages
 from verl_like.data.rows import read_examples
 from verl_like.data.sources import Source, open_source
-from verl_like.data.tokens import check_chat_template, tokenize
+from verl_like.data.store import Store, to_json
+from verl_like.data.tokens import ChatTokenizer
 from verl_like.errors import DataError
 from verl_like.records import Prompt
 
@@ -27,36 +28,15 @@ if TYPE_CHECKING:
 
     from verl_like.models.image_processor import ImageProcessor
 
-Indices = NDArray[np.int64]
-
-_ROW_SCHEMA = pa.schema(
-    {
-        "source": pa.int32(),
-        "number": pa.int64(),
-        "conversation": pa.int64(),
-        # Truths and extras have no common type, so each row's are pickled. These bytes never come from outside.
-        "reward_inputs": pa.large_binary(),
-        "hash": pa.uint64(),
-    }
+MAX_PROMPT_BYTES = 2**22
+"""About a million tokens. A tokenizer needs hundreds of times a text's size in memory."""
+_ROW = np.dtype(
+    [("source", "u8"), ("number", "u8"), ("conversation", "u8"), ("reward_inputs", "u8", 2), ("hash", "u8")]
 )
-# Further columns may hold images too, such as masks. What is longer waits on disk.
-_MAX_HELD_BYTES = 4096
-_encode_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
-
-
-class _Rows:
-    """Every row of the sources, but for its conversation, which it names by index."""
-
-    def __init__(self, table: pa.Table, locations: list[str]) -> None:
-        self.table = table
-        self._locations = locations
-
-    def origin(self, row: int) -> str:
-        return f"{self._locations[self.table['source'][row].as_py()]} {self.table['number'][row].as_py()}"
 
 
 class PromptSet:
-    """Prompts in Arrow tables. Rows with the same conversation share its text and tokens."""
+    """Prompts that are read from disk when asked for. Rows with the same conversation share its text and tokens."""
 
     fingerprint: str
     """A hash of the tokens, images, truths and data sources, in order."""
@@ -64,63 +44,62 @@ class PromptSet:
     """Tokens in the longest prompt."""
     num_dropped: int
     """Rows removed by `filter_overlong_prompts`."""
-    num_truncated: int
 
-    def __init__(
-        self,
-        rows: _Rows,
-        row_indices: Indices,
-        tokens: pa.Table,
-        token_indices: Indices,
-        images: PromptImages,
-        limit: int,
-        num_dropped: int,
-    ) -> None:
-        self._rows, self._row_indices = rows, row_indices
-        self._tokens, self._token_indices = tokens, token_indices
-        self._images = images
-        self.has_images: bool = tokens["images"].null_count < len(tokens)
-        full_lengths = tokens["full_length"].to_numpy()[token_indices]
-        hashes = np.stack([rows.table["hash"].to_numpy()[row_indices], tokens["hash"].to_numpy()[token_indices]])
-        self.fingerprint = xxhash.xxh3_128_hexdigest(hashes.tobytes())
+    def __init__(self, tables: cache.Tables, sources: Sequence[Source], images: PromptImages, limit: int) -> None:
+        self._rows, self._conversations, self.num_dropped, self._store = tables
+        self._sources, self._images = sources, images
+        self.has_images = bool(self._conversations["has_images"].any())
+        self.highest_token_id = int(self._conversations["highest_token_id"].max())
+        used = self._rows["conversation"]
+        self.fingerprint = xxhash.xxh3_128_hexdigest(
+            self._rows["hash"].tobytes() + self._conversations["hash"][used].tobytes()
+        )
+        full_lengths = self._conversations["full_length"][used]
         self.longest = min(int(full_lengths.max()), limit)
-        self.num_dropped = num_dropped
-        self.highest_token_id: int = pc.max(pc.list_flatten(tokens["token_ids"])).as_py()
         self.num_truncated = int((full_lengths > limit).sum())
 
     def __len__(self) -> int:
-        return len(self._row_indices)
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> Prompt:
-        row, conversation = int(self._row_indices[index]), int(self._token_indices[index])
-        inputs = pickle.loads(self._rows.table["reward_inputs"][row].as_py())
-        if isinstance(inputs, list):  # a place in the store
-            inputs = pickle.loads(self._images.store.read(inputs))
-        truth, data_source, extra_info, names_source = inputs
-        token_ids, images = self._images.expand(
-            self._tokens["token_ids"][conversation].values.to_pylist(), self._tokens["images"][conversation].as_py()
-        )
+        row, store = self._rows[index], self._store
+        conversation = self._conversations[row["conversation"]]
+        truth, data_source, extra_info, names_source = store.read_json(row["reward_inputs"].tolist())
+        messages, checked = store.read_json(conversation["messages"].tolist())
+        with_placeholders = np.frombuffer(store.read(conversation["token_ids"].tolist()), np.int32).tolist()
+        token_ids, images = self._images.expand(store, with_placeholders, checked)
         return Prompt(
             token_ids=token_ids,
-            text=self._tokens["text"][conversation].as_py(),
+            text=store.read(conversation["text"].tolist()).decode(),
             truth=truth,
             data_source=data_source,
             extra_info=extra_info,
-            origin=self._rows.origin(row),
+            origin=_origin(row, self._sources),
             names_source=names_source,
-            messages=tuple(json.loads(self._tokens["messages"][conversation].as_py())),
+            messages=tuple(messages),
             images=images,
         )
 
     def one_for_each_truth(self) -> Iterator[Prompt]:
         """The first prompt with each pair of truth and data source."""
-        _, firsts = np.unique(self._rows.table["hash"].to_numpy()[self._row_indices], return_index=True)
+        _, firsts = np.unique(self._rows["hash"], return_index=True)
         return (self[index] for index in np.sort(firsts))
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
 
 
+@contextlib.contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Batches of rows set off full garbage collections, and each would walk all of PyTorch's objects."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_quick_collections()
 def load_prompts(
     files: Sequence[str],
     config: DataConfig,
@@ -134,64 +113,67 @@ def load_prompts(
     """The rows of `files`, in order. `key` is the setting that named them: `data.train_files` or `data.val_files`."""
     if not files:
         raise DataError(f"{key} is not set. Give it a parquet, JSONL, JSON or CSV file, or a hub data set.")
-    check_chat_template(tokenizer, config)
     images = PromptImages(image_processor, config)
+    chat_tokenizer = ChatTokenizer(tokenizer, images, config)
     sources = [open_source(entry, key, config.prompt_key) for entry in files]
-    rows, conversations = _read(sources, images.store, config, key)
-
-    row_indices = np.arange(len(rows.table))
-    if max_samples is not None and max_samples < len(row_indices):
-        if config.shuffle:
-            row_indices = np.random.default_rng(seed).permutation(row_indices)
-        row_indices = np.sort(row_indices[:max_samples])
-
-    used, first_uses, token_indices = np.unique(
-        rows.table["conversation"].to_numpy()[row_indices], return_index=True, return_inverse=True
-    )
-    origins = (rows.origin(row) for row in row_indices[first_uses])
-    tokens = tokenize(
-        zip(origins, (json.loads(conversations[i]) for i in used), strict=True), tokenizer, images, config
-    )
-
-    kept = _apply_limit(tokens["full_length"].to_numpy()[token_indices], rows, row_indices, config, key)
-    num_dropped = int((~kept).sum())
-    return PromptSet(
-        rows, row_indices[kept], tokens, token_indices[kept], images, config.max_prompt_length, num_dropped
-    )
+    sample = max_samples and (max_samples, config.shuffle, seed)
+    entry = cache.CacheEntry(sources, config, tokenizer, (sample, image_processor and image_processor.media_token_ids))
+    if (tables := entry.read()) is None:
+        store = Store()
+        rows, spans, has_images = _read(sources, store, config, key)
+        num_read = len(rows)
+        if max_samples is not None and max_samples < num_read:
+            order = np.random.default_rng(seed).permutation(num_read) if config.shuffle else np.arange(num_read)
+            rows = rows[np.sort(order[:max_samples])]
+        used, first_uses, rows["conversation"] = np.unique(rows["conversation"], return_index=True, return_inverse=True)
+        conversations = chat_tokenizer.tokenize(store, spans[used], lambda at: _origin(rows[first_uses[at]], sources))
+        kept = _apply_limit(conversations["full_length"][rows["conversation"]], rows, sources, config, key)
+        tables = cache.Tables(rows[kept], conversations, int((~kept).sum()), store)
+        # An image's file can change while the row that names it stays the same.
+        if num_read >= cache.MIN_ROWS and not has_images:
+            entry.write(tables)
+    return PromptSet(tables, sources, images, config.max_prompt_length)
 
 
-def _read(sources: list[Source], store: ImageStore, config: DataConfig, key: str) -> tuple[_Rows, list[bytes]]:
-    """The rows, and their distinct conversations as JSON: the messages, and where their images are."""
-    conversations: dict[bytes, int] = {}
+def _origin(row: np.void, sources: Sequence[Source]) -> str:
+    return f"{sources[row['source']].location} {row['number']}"
 
-    def records(source_index: int, source: Source) -> Iterator[tuple[Any, ...]]:
+
+def _read(
+    sources: Sequence[Source], store: Store, config: DataConfig, key: str
+) -> tuple[NDArray[np.void], NDArray[np.uint64], bool]:
+    """The rows, the spans of their distinct [messages, where their images are], and whether any has images."""
+    rows, spans, has_images = array("Q"), array("Q"), False
+    indices: dict[int, int] = {}
+    for source_index, source in enumerate(sources):
         number = None
         for number, (messages, images, truth, data_source, *rest) in read_examples(source, config):
-            as_json = _encode_json([messages, list(map(store.add, images))])
+            has_images |= bool(images)
+            locations = [str(image) if isinstance(image, Path) else store.add(image) for image in images]
             try:
-                conversation = conversations.setdefault(as_json.encode(), len(conversations))
-            except UnicodeEncodeError:
+                conversation = pydantic_core.to_json((messages, locations), serialize_unknown=True)
+            except pydantic_core.PydanticSerializationError as error:  # such as half of a Unicode surrogate pair
+                raise DataError(f"{source.location} {number}: the prompt is not valid text. {error}.") from None
+            if len(conversation) > MAX_PROMPT_BYTES:
                 raise DataError(
-                    f"{source.location} {number}: the prompt has half of a Unicode surrogate pair. Remove it."
-                ) from None
+                    f"{source.location} {number}: the prompt is over the limit of {MAX_PROMPT_BYTES >> 20} MiB. "
+                    "Shorten it or remove the row."
+                )
+            if len(reward_inputs := to_json((truth, data_source, *rest)).encode()) > MAX_ROW_CHARACTERS:
+                raise DataError(f"{source.location} {number}: {ROW_TOO_LARGE}")
+            num_known = len(indices)
+            if (index := indices.setdefault(xxhash.xxh3_128_intdigest(conversation), num_known)) == num_known:
+                spans.extend(store.add(conversation))
             content_hash = xxhash.xxh3_64_intdigest(ascii((truth, data_source)).encode())
-            if len(inputs := pickle.dumps((truth, data_source, *rest))) > _MAX_HELD_BYTES:
-                inputs = pickle.dumps(store.add(inputs))
-            yield source_index, number, conversation, inputs, content_hash
+            rows.extend((source_index, number, index, *store.add(reward_inputs), content_hash))
         if number is None:
             raise DataError(f"{key}: {source.name} has no rows. Add some, or take it off the list.")
-
-    stream = (record for index, source in enumerate(sources) for record in records(index, source))
-    batches = []
-    while batch := list(islice(stream, ARROW_BATCH_ROWS)):
-        batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=_ROW_SCHEMA))
-    return _Rows(pa.Table.from_batches(batches).combine_chunks(), [source.location for source in sources]), list(
-        conversations
-    )
+    store.flush()
+    return np.frombuffer(rows, _ROW), np.frombuffer(spans, np.uint64).reshape(-1, 2), has_images
 
 
 def _apply_limit(
-    lengths: Indices, rows: _Rows, row_indices: Indices, config: DataConfig, key: str
+    lengths: NDArray[np.int64], rows: NDArray[np.void], sources: Sequence[Source], config: DataConfig, key: str
 ) -> NDArray[np.bool_]:
     """Which of the rows to keep."""
     limit = config.max_prompt_length
@@ -206,7 +188,7 @@ def _apply_limit(
     if config.truncation == "error" and not fits.all():
         first = fits.argmin()
         raise DataError(
-            f"{rows.origin(row_indices[first])}: the prompt has {lengths[first]} tokens, but data.max_prompt_length "
+            f"{_origin(rows[first], sources)}: the prompt has {lengths[first]} tokens, but data.max_prompt_length "
             f"is {limit} (rows over it: {(~fits).sum()} of {len(fits)}). Set data.max_prompt_length={lengths.max()}, "
             "drop them with data.filter_overlong_prompts=true, or cut them with data.truncation=left, right or middle."
         )

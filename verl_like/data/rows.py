@@ -94,21 +94,16 @@ class _Layout:
                 raise RowError(
                     f"{column!r} is not empty. Images come from data.image_key alone; videos are not supported."
                 )
-        cell = value_at(row, self._images) if self._images else None
-        images = read_images(cell, self._source.folder, self._source.paths_last)
+        source = self._source
+        images = read_images(value_at(row, self._images), source.folder, source.paths_last) if self._images else []
         extra_info = {name: row[name] for name in self._others}
         if self._extra_info:
             extra_info.update(as_object(row[self._extra_info], self._extra_info))
         named_source = value_at(row, self._data_source) if self._data_source else None
-        data_source = self._source.data_source if is_blank(named_source) else str(named_source).strip()
-        return Example(
-            self._read_conversation(row),
-            images,
-            self._read_truth(row),
-            data_source,
-            extra_info,
-            not is_blank(named_source),
-        )
+        names_source = not is_blank(named_source)
+        data_source = str(named_source).strip() if names_source else source.data_source
+        messages = self._read_conversation(row)
+        return Example(messages, images, self._read_truth(row), data_source, extra_info, names_source)
 
     def _read_conversation(self, row: Row) -> list[Message]:
         messages = read_messages(value_at(row, self._prompt))

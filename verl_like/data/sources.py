@@ -8,8 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from verl_like.data import files
 from verl_like.data.columns import offer, suggest
+from verl_like.data.files import (
+    NumberedRows,
+    holds_json_array,
+    read_csv,
+    read_json_array,
+    read_json_lines,
+    read_parquet,
+)
 from verl_like.data.generated import TASKS
 from verl_like.data.hub import read_dataset
 from verl_like.errors import DataError
@@ -27,8 +34,10 @@ class Source:
     """What the rows' numbers count, from 1."""
     data_source: str
     """For rows that name none."""
-    rows: files.NumberedRows
+    rows: NumberedRows
     """Read on demand, once."""
+    files: tuple[Path, ...] = ()
+    """Those whose contents decide the rows, if that is known."""
     folder: Path = Path()
     """Where the relative paths in its rows start."""
     paths_last: bool = True
@@ -58,13 +67,13 @@ def open_source(entry: str, key: str, prompt_key: str) -> Source:
 
     path = _local_path(name)
     if path.is_dir():
-        rows = read_dataset(str(path.resolve()), config, choose_split)
-        return Source(entry, "row", path.resolve().name, rows, path, paths_last=False)
+        rows, files = read_dataset(str(path.resolve()), config, choose_split)
+        return Source(entry, "row", path.resolve().name, rows, files, path, paths_last=False)
     if path.is_file():
         raise DataError(f"{key}: {name} is a file, so it has no configs or splits. Remove {entry[len(name) :]!r}.")
     # A mistyped path must not be sent to the hub. A file extension or an existing folder gives one away.
     if _HUB_NAME.fullmatch(name) and not _FILE_EXTENSION.search(entry) and not path.parent.is_dir():
-        return Source(entry, "row", path.name, read_dataset(name, config, choose_split), paths_last=False)
+        return Source(entry, "row", path.name, *read_dataset(name, config, choose_split), paths_last=False)
     raise DataError(f"{key}: file not found: {path.absolute()}.{_suggest_path(path.absolute())}")
 
 
@@ -73,15 +82,18 @@ def _local_path(text: str) -> Path:
 
 
 def _open_file(path: Path, key: str, prompt_key: str) -> Source:
+    def source(unit: Literal["line", "row"], rows: NumberedRows) -> Source:
+        return Source(str(path), unit, path.stem, rows, (path,), path.parent)
+
     match path.suffix.lower():
         case ".parquet":
-            return Source(str(path), "row", path.stem, files.read_parquet(path), path.parent)
-        case ".json" | ".jsonl" | ".ndjson" if files.holds_json_array(path):
-            return Source(str(path), "row", path.stem, files.read_json_array(path), path.parent)
+            return source("row", read_parquet(path))
+        case ".json" | ".jsonl" | ".ndjson" if holds_json_array(path):
+            return source("row", read_json_array(path))
         case ".json" | ".jsonl" | ".ndjson":
-            return Source(str(path), "line", path.stem, files.read_json_lines(path), path.parent)
+            return source("line", read_json_lines(path))
         case ".csv" | ".tsv":
-            return Source(str(path), "line", path.stem, files.read_csv(path, prompt_key), path.parent)
+            return source("line", read_csv(path, prompt_key))
         case _:
             raise DataError(f"{key}: {path} has an unknown file type. Use .parquet, .jsonl, .json, .csv or .tsv.")
 

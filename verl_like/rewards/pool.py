@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import logging
 import os
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -18,10 +20,14 @@ from verl_like.rewards.function import FunctionSpec
 from verl_like.rewards.loading import PACKAGE_PREFIX, Code
 from verl_like.rewards.verdicts import Verdict
 
+logger = logging.getLogger(__name__)
+
 _MAX_RECENT_REWARDS = 256
 _MIN_RECENT_REWARDS = 50
 """The error rate is taken over at least this many rewards, so that a few early errors do not stop the run."""
 _TRIAL_REPLIES = ("<think>Let me see.</think> The answer is \\boxed{%s}.\nAnswer: %s", "Let me see.\n#### %s", "%s")
+_LOCAL_NUMBER = re.compile(r"-?(\d+,(\d\d?|\d{4,})|0,\d+|\d{1,3}([.\s]\d{3})+,\d+)|[\d.,]+-|\([\d.]+\)")
+"""A decimal comma, or an accountant's minus. `1,5` may also be two answers, so it is not refused."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +83,20 @@ class RewardPool:
         if not self.is_builtin:
             self._try_function(list(itertools.islice(prompts, 100)))
             return
+        has_warned = False
         for prompt in prompts:
             try:
                 builtin.check_row(self._data_source(prompt), prompt.truth)
             except RewardError as error:
                 raise RewardError(f"{prompt.origin}: {error}") from None
+            if not has_warned and _LOCAL_NUMBER.fullmatch(str(prompt.truth)):
+                has_warned = True
+                logger.warning(
+                    "%s: the truth %r is graded as written, so 1,5 is two answers and (4) or 4- is not negative. "
+                    "If such truths are single numbers, write them like -1234.5.",
+                    prompt.origin,
+                    prompt.truth,
+                )
 
     async def score(self, prompt: Prompt, answers: Sequence[Answer]) -> list[Reward]:
         """One group's rewards, in order. Raises RewardError when too many recent ones have failed."""
