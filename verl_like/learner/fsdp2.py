@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from verl_like.config.plan import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
-from verl_like.learner.policy import ScoredStates, Shard, stored_dtype
+from verl_like.learner.policy import ScoredStates, Shard, SpreadOverRanks, stored_dtype
 from verl_like.learner.ulysses import join_split, split_forward
 from verl_like.models.files import ModelFiles
 from verl_like.models.language_model import LanguageModel
@@ -49,12 +49,12 @@ class _Root(nn.Module):
         return work()
 
 
-class ShardedPolicy:
+class ShardedPolicy(SpreadOverRanks):
     def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, meshes: Meshes, *, trains: bool) -> None:
         dtype, self._meshes = getattr(torch, plan.dtype), meshes
-        on_host = DeviceMesh.from_group(
-            meshes.shard.get_group(), "cpu"
-        )  # with offload, the shard may not fit the device
+        super().__init__(meshes.device, meshes.shard.get_group())
+        # With offload, the shard may not fit the device.
+        on_host = DeviceMesh.from_group(meshes.shard.get_group(), "cpu")
         module, rows = _load_own_rows(config, files, stored_dtype(config, dtype, trains), on_host)
         module.requires_grad_(trains)
         self.adapted = choose_trained(module, config)
@@ -99,16 +99,6 @@ class ShardedPolicy:
         return (
             (name, p.to(self._meshes.device).full_tensor()) for name, p in parameters.items() if not p.requires_grad
         )
-
-    def total_norm(self, local_norm: Tensor) -> Tensor:
-        squares = local_norm.square().to(self._meshes.device)
-        dist.all_reduce(squares, group=self._meshes.shard.get_group())
-        return squares.sqrt()
-
-    def most_on_any_rank(self, count: int) -> int:
-        most = torch.tensor(count, device=self._meshes.device)
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        return int(most)
 
     def _master(self, parameter: DTensor, has_gradient: bool) -> Shard:
         master = parameter.to_local().detach()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from verl_like.config.schema import Config
@@ -74,6 +75,24 @@ class Policy(Protocol):
     def total_norm(self, local_norm: Tensor) -> Tensor: ...
 
     def most_on_any_rank(self, count: int) -> int: ...
+
+
+class SpreadOverRanks:
+    """What the policies that span the default process group have in common."""
+
+    def __init__(self, device: torch.device, one_copy: "dist.ProcessGroup | None" = None) -> None:
+        """`one_copy` holds each weight once. By default, all ranks together do."""
+        self._device, self._one_copy = device, one_copy
+
+    def total_norm(self, local_norm: Tensor) -> Tensor:
+        squares = local_norm.square().to(self._device)
+        dist.all_reduce(squares, group=self._one_copy)
+        return squares.sqrt()
+
+    def most_on_any_rank(self, count: int) -> int:
+        most = torch.tensor(count, device=self._device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        return int(most)
 
 
 class WholePolicy:

@@ -19,19 +19,20 @@ from verl_like.config.schema import Config
 from verl_like.learner.megatron.mapping import Block, within
 from verl_like.learner.megatron.stage import Stage
 from verl_like.learner.megatron.weight_files import StoredWeights
-from verl_like.learner.policy import ScoredStates, Shard, by_name
+from verl_like.learner.policy import ScoredStates, Shard, SpreadOverRanks, by_name
 from verl_like.learner.ulysses import join_split, own_states
 from verl_like.models.files import ModelFiles
 from verl_like.models.loading import build_without_weights
 from verl_like.records import Pack
 
 
-class MegatronPolicy:
+class MegatronPolicy(SpreadOverRanks):
     adapted = None
 
     def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, device: torch.device, *, trains: bool):
         assert plan.megatron is not None
-        self._path, self._device, self._offload = files.path, device, plan.megatron.param_offload
+        super().__init__(device)
+        self._path, self._offload = files.path, plan.megatron.param_offload
         self.skeleton = build_without_weights(files, config.model, config.actor.freeze_vision_tower)
         self.model: Any = Stage(self.skeleton, config, files, plan.megatron, getattr(torch, plan.dtype), device)
         self.masters: dict[str, Shard] = {}
@@ -99,16 +100,6 @@ class MegatronPolicy:
         stored = StoredWeights(self._path, shapes := self.model.weight_map.shapes)
         for name in (name for name in shapes if name not in self.masters):
             yield name, stored.read(Block(name, (0,) * len(shapes[name]), shapes[name]))
-
-    def total_norm(self, local_norm: Tensor) -> Tensor:
-        squares = local_norm.square().to(self._device)
-        dist.all_reduce(squares)
-        return squares.sqrt()
-
-    def most_on_any_rank(self, count: int) -> int:
-        most = torch.tensor(count, device=self._device)
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        return int(most)
 
     def _load_masters(self, stored: StoredWeights) -> None:
         stage, ranges = self.model, dict(self._own_ranges())
