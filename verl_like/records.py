@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FinishReason = Literal["stop", "length", "abort"]
+NUM_SHOWN_GROUPS = 4
+"""Of a step or a validation, in the report."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,8 @@ class Outcome:
     num_turns: int = 2
     """As verl counts them: the prompt, each of the model's replies, and each of the environment's."""
     num_environment_tokens: int = 0
+    turns: tuple[dict[str, str], ...] = ()
+    """The messages after the prompt, where there is an environment and `text` was asked for."""
 
     @property
     def response_length(self) -> int:

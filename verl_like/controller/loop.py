@@ -17,7 +17,6 @@ from verl_like.controller.workers import Workers
 from verl_like.errors import CheckpointError, Diverged, Starved, WorkerFailure
 from verl_like.job import Job
 from verl_like.records import Group
-from verl_like.tracking.dumps import dump_groups
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +77,7 @@ class Controller:
             self.state = dataclasses.replace(self.state, missed_fetches=self.state.missed_fetches + missed)
             self._last_step = last_step_of(self._job, self.state)
             await self._finish_step(version + 1, timed)
-            dump_groups(config.trainer.rollout_data_dir, version + 1, trained)
+            self._recorder.record_groups(version + 1, trained)
         return await self._step_metrics(trained, step_metrics.over_fetches(parts) | timed.metrics)
 
     async def _finish_step(self, step: int, timed: Stopwatch) -> None:

@@ -5,6 +5,7 @@ whatever is left.
 """
 
 import asyncio
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -16,7 +17,7 @@ from verl_like.controller.metrics import Metrics
 from verl_like.controller.tasks import cancel_all, stalled
 from verl_like.errors import Starved
 from verl_like.job import Job
-from verl_like.records import Group
+from verl_like.records import NUM_SHOWN_GROUPS, Group
 from verl_like.rollout.episodes import GroupTask
 
 
@@ -91,6 +92,9 @@ class Producer:
             "reward/errors": counts["errors"],
             "train/failed_groups": counts[Fate.FAILED.name],
         }
+        if counts["groups"]:
+            metrics["train/uniform_ratio"] = counts["uniform"] / counts["groups"]
+            metrics["reward/error_ratio"] = counts["errors"] / counts["responses"]
         if self._config.algorithm.filter_groups.enable:
             metrics["train/filtered_groups"] = counts[Fate.FILTERED.name]
             metrics["train/num_gen_batches"] = math.ceil(counts["drawn"] / self._round_size)
@@ -115,9 +119,12 @@ class Producer:
             return
         self._note_idle_time()
         wants_text = self._uniform.is_watching or self._config.trainer.rollout_data_dir is not None
+        # Twice what the report shows, since some are filtered.
+        shown_period = max(self._config.step_size // (2 * NUM_SHOWN_GROUPS), 1)
         for _ in range(self.ledger.credit):
             draw = self.ledger.draw()
-            task = GroupTask(draw, self._prompts[self._order.row(draw)], wants_text=wants_text)
+            prompt = self._prompts[self._order.row(draw)]
+            task = GroupTask(draw, prompt, wants_text=wants_text or draw % shown_period == 0)
             running = asyncio.create_task(self._produce(task), name=task.prompt.origin)
             running.add_done_callback(self._on_done)
             self._running.add(running)
@@ -138,11 +145,13 @@ class Producer:
 
     async def _produce(self, task: GroupTask) -> None:
         started = _now()
-        group = await self._run_group(task)
+        # It comes back without its images, which the report shows.
+        group = dataclasses.replace(await self._run_group(task), prompt=task.prompt)
         # A group holds its rows for about as long as their shares of its longest response.
         lengths = [outcome.num_tokens for outcome in group.outcomes]
         self._row_s += (_now() - started - group.reward_s) * sum(lengths) / max(lengths)
         self._counts["errors"] += sum(outcome.reward.error is not None for outcome in group.outcomes)
+        self._counts.update(groups=1, uniform=int(group.is_uniform), responses=len(group.outcomes))
         lacks_baseline = group.greedy is not None and group.greedy.reward.score is None
         if len(group.scored) < min(2, len(group.outcomes)) or lacks_baseline:
             self._drop(group, Fate.FAILED)

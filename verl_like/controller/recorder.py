@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 
 from verl_like.controller.checkpoints import TrainerState
 from verl_like.controller.metrics import Metrics, Stopwatch
@@ -13,8 +14,10 @@ from verl_like.controller.validation import core_score, generate_validation, val
 from verl_like.controller.workers import Workers
 from verl_like.errors import RunError
 from verl_like.job import Job
+from verl_like.records import NUM_SHOWN_GROUPS, Group
 from verl_like.tracking.console import Console
 from verl_like.tracking.dumps import dump_groups
+from verl_like.tracking.report.live import LiveReport
 from verl_like.tracking.trackers import Trackers
 
 LAST_SAVE_S = 60
@@ -29,10 +32,11 @@ class Recorder:
         folder: RunFolder,
         console: Console,
         trackers: Trackers,
+        report: LiveReport,
         stop: StopRequest,
     ) -> None:
         self._job, self._workers, self._folder, self._stop = job, workers, folder, stop
-        self._console, self._trackers = console, trackers
+        self._console, self._trackers, self._report = console, trackers, report
         self._settings = job.config.trainer
         self._saver = Saver(workers, folder.checkpoints, self._settings, step)
         self._validation: asyncio.Task[None] | None = None  # only async training leaves one running
@@ -56,6 +60,10 @@ class Recorder:
             await self._stop.unless_stopped(_finished(validation))
             await self._cancel_validation()
             self._validation = None
+
+    def record_groups(self, step: int, groups: list[Group]) -> None:
+        dump_groups(self._settings.rollout_data_dir, step, groups)
+        self._report.add_samples("training", step, groups)
 
     async def close_step(self, state: TrainerState, metrics: Metrics, is_last: bool) -> None:
         """Does what is due and not yet done, so it may be called again for one step."""
@@ -100,6 +108,7 @@ class Recorder:
                 await self._saver.begin(state.step, in_background=not is_urgent)
         self._log(state.step, metrics | timed.metrics)
         if saves:
+            self._folder.flush_metrics()
             self._saver.commit_when_written(state, core_score(metrics))
         if is_urgent:
             await self._saver.finish()
@@ -112,6 +121,8 @@ class Recorder:
         dump_groups(self._settings.validation_data_dir, step, groups)
         self._console.remember_samples(groups)
         self._trackers.log_samples(step, groups)
+        with_images = [dataclasses.replace(g, prompt=self._job.validation[g.id]) for g in groups[:NUM_SHOWN_GROUPS]]
+        self._report.add_samples("validation", step, with_images)
         return validation_metrics(groups) | timed.metrics
 
     async def _validate_and_log(self, step: int) -> None:
@@ -126,6 +137,7 @@ class Recorder:
             self._folder.record(step, metrics)
             self._console.log(step, metrics)
             self._trackers.log(step, metrics)
+            self._report.refresh()
 
 
 async def _finished(task: asyncio.Task[None]) -> None:

@@ -5,7 +5,6 @@ import itertools
 import json
 import logging
 import math
-import os
 import secrets
 import shutil
 import tempfile
@@ -28,6 +27,7 @@ from verl_like.controller.checkpoints import (
 from verl_like.controller.metrics import Metrics
 from verl_like.errors import CheckpointError, ConfigError
 from verl_like.storage import AnyPath, Folder, as_path, flush, move, write_atomically
+from verl_like.tracking.report.page import METRICS, PAGE
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class RunFolder:
         except (ImportError, ValueError) as error:
             raise ConfigError(f"Cannot use trainer.default_hdfs_dir: {error}") from error
         self.final = self.path / "final"
-        self._metrics_file = self.path / "metrics.jsonl"
+        self._metrics_file = self.path / METRICS
         self.last_metrics: Metrics = {}
         self._aside: str | None = None
 
@@ -91,18 +91,12 @@ class RunFolder:
                 if file.stem.isdigit() and int(file.stem) > last_kept:
                     self._set_aside(file, subfolder=kind)
         self._rewind_metrics(last_kept)
+        if self._aside and (page := self.path / PAGE).is_file():
+            shutil.copy(page, self._aside_in(self.path))  # the next one takes its earlier samples from it
         config_file, text = self.path / "config.yaml", to_yaml(self._config)
         if config_file.exists() and (self._aside or config_file.read_text(encoding="utf-8") != text):
             self._set_aside(config_file)
         write_atomically(config_file, text)
-
-    def prepare_validation(self, step: int) -> None:
-        """For a run that only validates, and leaves the results of any training here as they are."""
-        names = (f"validation_{number}.jsonl" for number in itertools.count(1))
-        while self._metrics_file.exists():
-            self._metrics_file = self.path / next(names)
-        if (dumps := self._config.trainer.validation_data_dir) and (file := as_path(dumps) / f"{step}.jsonl").exists():
-            self._set_aside(file, subfolder="validation_data_dir")
 
     def run_id(self) -> str:
         """Names the run in trackers, for as long as it is resumed. Without a tracker, there is none to remember."""
@@ -119,8 +113,6 @@ class RunFolder:
         if step > self.last_metrics.get("step", -1):
             with self._metrics_file.open("a", encoding="utf-8") as stream:
                 stream.write(_line({"step": step} | metrics))
-                stream.flush()
-                os.fsync(stream.fileno())
             self.last_metrics = {"step": step} | metrics
             return
         lines = self._read_lines()
@@ -131,6 +123,11 @@ class RunFolder:
             lines.insert(index + 1, _line({"step": step} | metrics))
         self._write_lines(lines)
         self.last_metrics = json.loads(lines[-1])
+
+    def flush_metrics(self) -> None:
+        """Waiting for the disk would show in a short step, and only a checkpoint needs the lines to be there."""
+        if self._metrics_file.exists():
+            flush(self._metrics_file)
 
     @contextlib.contextmanager
     def writing_final(self, step: int) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from verl_like.controller.workers import Executor, Workers
 from verl_like.errors import RunError, WorkerFailure
 from verl_like.job import Job
 from verl_like.tracking.console import Console
+from verl_like.tracking.report.live import LiveReport
 from verl_like.tracking.trackers import TrackedRun, Trackers
 
 logger = logging.getLogger(__name__)
@@ -49,19 +50,18 @@ class Supervisor:
             trainer = job.config.trainer
             # What is in the folder is this run's past only if the checkpoint came from there.
             is_own = checkpoint is not None and checkpoint.folder.resolve().parent == self._folder.checkpoints.resolve()
-            if trainer.val_only:
-                self._folder.prepare_validation(state.step)
-            else:
-                self._folder.rewind(state.step if is_own else None)
-                if checkpoint and is_own and trainer.resume_from_path and not self._owns_folder:
-                    (checkpoint.folder / KEEP).touch()
-                self._owns_folder = True
+            self._folder.rewind(state.step if is_own else None)
+            if checkpoint and is_own and trainer.resume_from_path and not self._owns_folder:
+                (checkpoint.folder / KEEP).touch()
+            self._owns_folder = True
 
-            redone = state.step + 1 if self._owns_folder and is_own else 0
+            redone = state.step + 1 if is_own else 0
             trackers = stack.enter_context(
                 Trackers(TrackedRun(job.config, self._folder.run_id(), self._folder.path, redone))
             )
-            recorder = Recorder(job, workers, state.step, self._folder, self._console, trackers, self._stop)
+            last_logged = self._folder.last_metrics.get("step", -1)
+            report = stack.enter_context(LiveReport(job.config, self._folder.path, last_logged))
+            recorder = Recorder(job, workers, state.step, self._folder, self._console, trackers, report, self._stop)
             if trainer.val_only:
                 return await recorder.validate_only(state.step)
             controller = Controller(job, workers, state, recorder, self._stop)
