@@ -52,9 +52,10 @@ def make(pre_tokenizer, normalizer=None, added="<end>"):
 )
 def test_tokens_are_the_tokenizers_own(monkeypatch, parts, by_words):
     monkeypatch.setattr(words, "_MAX_KNOWN_BYTES", 100_000)
+    monkeypatch.setattr(words, "_MIN_CHARACTERS", 1)
     tokenizer = make(*parts)
     encoder = words.TextEncoder(tokenizer)
     # The first batch is one on which all ways agree, so it cannot be what rules one out.
-    for batch in (["a"] * 1000, *map(texts, range(1, 6))):
+    for batch in (["a"], *map(texts, range(1, 6))):
         assert encoder.encode(batch).to_pylist() == tokenizer(batch, add_special_tokens=False)["input_ids"]
     assert encoder._by_words == by_words

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 TOKEN_LISTS = pa.large_list(pa.int32())
-_MIN_TEXTS = 1000
+_MIN_CHARACTERS = 2**18
 _MAX_KNOWN_BYTES = 2**21
 # Qwen's and Llama 3's. As in GPT-2's, which is ByteLevel's own, no match has a space after a visible character,
 # and none looks behind itself, or ahead from anything but white space.
@@ -35,7 +35,7 @@ class TextEncoder:
         # The template has written the special tokens; adding them again would double the BOS.
         encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         token_ids = pa.array(encoded["input_ids"], TOKEN_LISTS)
-        if self._by_words is None and len(texts) >= _MIN_TEXTS:
+        if self._by_words is None and sum(map(len, texts)) >= _MIN_CHARACTERS:
             # The comparison is for a subclass that does more than its back end.
             self._by_words = _splits_before_spaces(self._tokenizer) and self._encode_by_words(texts).equals(token_ids)
         return token_ids
