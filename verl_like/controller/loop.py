@@ -1,7 +1,10 @@
 """The training loop, for synchronous and async training alike: they differ in how much credit the ledger gives."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 from verl_like.algorithms.schedules import learning_rate
 from verl_like.controller import metrics as step_metrics
@@ -21,6 +24,14 @@ from verl_like.records import Group
 logger = logging.getLogger(__name__)
 
 
+class Fetch(NamedTuple):
+    """The groups whose advantages are computed together. A synchronous step has one."""
+
+    groups: list[Group]
+    number: int
+    lr: float
+
+
 class Controller:
     def __init__(self, job: Job, workers: Workers, state: TrainerState, recorder: Recorder, stop: StopRequest) -> None:
         self._job, self._config, self._workers, self._recorder, self._stop = job, job.config, workers, recorder, stop
@@ -36,12 +47,70 @@ class Controller:
         self._is_between_steps = True
 
     async def run(self) -> None:
-        try:
+        async with self._saving_on_errors():
             await self._workers.publish_weights(self.state.step)
             await self._close_step({})
-            while self.state.step < self._last_step and (metrics := await self._train_step()):
-                await self._close_step(metrics)
+            while self.state.step < self._last_step:
+                timed, trained, parts = Stopwatch(), [], []
+                with timed("step"):
+                    async for fetch in self._fetches(timed):
+                        await self._workers.begin_training()
+                        parts.append(await self._consumer.train(fetch.groups, fetch.number, fetch.lr, timed))
+                        trained += fetch.groups
+                    if not trained:
+                        break
+                    published = await self._publish(self.state.step + 1, timed)
+                    self._return_credit(published)
+                    self._recorder.record_groups(self.state.step, trained)
+                await self._close_step(await self._metrics(trained, step_metrics.over_fetches(parts) | timed.metrics))
             await self._end()
+
+    async def _fetches(self, timed: Stopwatch) -> AsyncIterator[Fetch]:
+        """A step's. There are fewer, or none, if the prompts run out or the run is asked to stop."""
+        version, per_step = self.state.step, self._config.fetches_per_step
+        done = version * per_step - self.state.missed_fetches
+        due = min(per_step, self._total_fetches - done)
+        await self._workers.on_learners(lambda worker, _: worker.begin_step(version))
+        for index in range(due):
+            with timed("gen"):
+                groups = await self._stop.unless_stopped(self._producer.next_batch())
+            if not groups:
+                if index and self._stop.is_requested:
+                    self.state = dataclasses.replace(self.state, missed_fetches=self.state.missed_fetches + due - index)
+                    self._last_step = last_step_of(self._job, self.state)
+                return
+            self._is_between_steps = False
+            lr = learning_rate(done + index, self._total_fetches, self._config.actor.optim)
+            yield Fetch(groups, version * per_step + index, lr)
+
+    async def _publish(self, step: int, timed: Stopwatch) -> bool:
+        """Returns whether the engines got the new weights."""
+        # A validation needs one version throughout. Rather than wait for it, the engines fall behind if they may.
+        needs_weights = self._recorder.is_validation_due(step, step >= self._last_step)
+        if not needs_weights and self._recorder.is_validating and self._producer.ledger.engines_may_fall_behind:
+            return False
+        with timed("gen"):
+            await self._recorder.finish_validation()
+            if not self._config.async_training.partial_rollout:
+                await self._stop.unless_stopped(self._producer.drain())
+        if self._stop.is_requested:
+            return False
+        with timed("update_weights"):
+            await self._workers.publish_weights(step)
+        return True
+
+    def _return_credit(self, published: bool) -> None:
+        ledger, step = self._producer.ledger, self.state.step + 1
+        ledger.finish_step(published)
+        self.state = dataclasses.replace(self.state, step=step, fates=ledger.fates, kl_coef=self._consumer.kl_coef)
+        self._is_between_steps = True
+        if self._config.async_training.enable and not self._stop.is_requested:
+            self._producer.start()
+
+    @contextlib.asynccontextmanager
+    async def _saving_on_errors(self) -> AsyncIterator[None]:
+        try:
+            yield
         except (CheckpointError, Diverged, WorkerFailure):
             raise
         except Exception:
@@ -54,50 +123,6 @@ class Controller:
         finally:
             await self._producer.close()
             await self._recorder.close()
-
-    async def _train_step(self) -> Metrics | None:
-        """None if the prompts have run out, or the run was asked to stop. Either can also cut a step short."""
-        config, version, timed = self._config, self.state.step, Stopwatch()
-        fetches, trained, parts = config.fetches_per_step, [], []
-        done = version * fetches - self.state.missed_fetches
-        with timed("step"):
-            await self._workers.on_learners(lambda worker, _: worker.begin_step(version))
-            for index in range(min(fetches, self._total_fetches - done)):
-                with timed("gen"):
-                    if not (groups := await self._stop.unless_stopped(self._producer.next_batch())):
-                        break
-                self._is_between_steps = False
-                await self._workers.begin_training()
-                lr = learning_rate(done + index, self._total_fetches, config.actor.optim)
-                parts.append(await self._consumer.train(groups, version * fetches + index, lr, timed))
-                trained += groups
-            if not trained:
-                return None
-            missed = min(fetches, self._total_fetches - done) - len(parts) if self._stop.is_requested else 0
-            self.state = dataclasses.replace(self.state, missed_fetches=self.state.missed_fetches + missed)
-            self._last_step = last_step_of(self._job, self.state)
-            await self._finish_step(version + 1, timed)
-            self._recorder.record_groups(version + 1, trained)
-        return await self._step_metrics(trained, step_metrics.over_fetches(parts) | timed.metrics)
-
-    async def _finish_step(self, step: int, timed: Stopwatch) -> None:
-        ledger, overlap = self._producer.ledger, self._config.async_training
-        # A validation needs one version throughout. Rather than wait for it, the engines fall behind if they may.
-        needs_weights = self._recorder.is_validation_due(step, step >= self._last_step)
-        publishes = needs_weights or not (self._recorder.is_validating and ledger.engines_may_fall_behind)
-        if publishes:
-            with timed("gen"):
-                await self._recorder.finish_validation()
-                if not overlap.partial_rollout:
-                    await self._stop.unless_stopped(self._producer.drain())
-        if publishes := publishes and not self._stop.is_requested:
-            with timed("update_weights"):
-                await self._workers.publish_weights(step)
-        ledger.finish_step(publishes)
-        self.state = dataclasses.replace(self.state, step=step, fates=ledger.fates, kl_coef=self._consumer.kl_coef)
-        self._is_between_steps = True
-        if overlap.enable and not self._stop.is_requested:
-            self._producer.start()
 
     async def _close_step(self, metrics: Metrics) -> None:
         await self._recorder.close_step(self.state, metrics, is_last=self.state.step >= self._last_step)
@@ -119,7 +144,7 @@ class Controller:
             await self._workers.publish_weights(self.state.step)
         await self._close_step({})
 
-    async def _step_metrics(self, groups: list[Group], metrics: Metrics) -> Metrics:
+    async def _metrics(self, groups: list[Group], metrics: Metrics) -> Metrics:
         layout, step, seconds = self._job.layout, self.state.step, metrics["timing_s/step"]
         metrics = {"training/global_step": step} | metrics | step_metrics.of_lengths(groups, self._config.data)
         metrics |= self._producer.take_metrics(seconds) | {"timing_s/reward": max(group.reward_s for group in groups)}
