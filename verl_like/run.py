@@ -16,6 +16,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from verl_like.cluster.executors import open_executor, with_lasting_outputs
 from verl_like.config.schema import Config
 from verl_like.controller.checkpoints import checkpoint_folders
+from verl_like.controller.evaluation import plan_evaluation
 from verl_like.controller.resume import check_disk, find_start, last_step_of, run_identity
 from verl_like.controller.run_folder import RunFolder
 from verl_like.controller.signals import StopRequest
@@ -40,9 +41,10 @@ class Result:
 def run(config: Config, code: UserCode | None = None) -> Result:
     check_trackers_installed(config)
     config = with_lasting_outputs(config)
-    folder = RunFolder(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_messages())
+        config, evaluated = plan_evaluation(config) if config.trainer.val_only else (config, None)
+        folder = RunFolder(config)
         if not config.dry_run:
             stack.enter_context(folder.locked())
         pools = stack.enter_context(UserPools(config, code))
@@ -53,7 +55,7 @@ def run(config: Config, code: UserCode | None = None) -> Result:
         pools.check(prompt for prompts in job.prompt_sets for prompt in prompts.one_for_each_truth())
         logger.info("%s", describe(job))
         identity = run_identity(job, pools.identity)
-        state, checkpoint = find_start(job, folder.checkpoints, identity)
+        state, checkpoint = (evaluated.state, evaluated) if evaluated else find_start(job, folder.checkpoints, identity)
         check_disk(job, folder.path, state, checkpoint is not None)
         if config.dry_run:
             return Result(None, {})
@@ -68,6 +70,7 @@ def run(config: Config, code: UserCode | None = None) -> Result:
                 raise
         console.summarize()
         if config.trainer.val_only:
+            logger.info("The results are in %s.", folder.path)
             return Result(None, folder.last_metrics)
         logger.info("The trained model is in %s.", folder.final)
     return Result(folder.final, folder.last_metrics)

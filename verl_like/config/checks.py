@@ -10,21 +10,20 @@ from verl_like.errors import ConfigError
 
 
 def check_combinations(config: Config) -> None:
-    if problems := [
-        *_problems(config),
-        *_placement_problems(config),
-        *_engine_problems(config),
-        *_async_problems(config),
-    ]:
+    training = [] if config.trainer.val_only else [*_training_problems(config), *_async_problems(config)]
+    if problems := [*training, *_problems(config), *_placement_problems(config), *_engine_problems(config)]:
         raise ConfigError("\n".join(problems))
     rejection_rules(config.algorithm.rollout_correction)
 
 
 def check_inputs_named(config: Config) -> None:
     """Apart from the rest, so that `--cfg job` can print the defaults."""
-    if config.model.path is None:
+    trainer = config.trainer
+    if config.model.path is None and not (trainer.val_only and trainer.resume_from_path):
         raise ConfigError("Set model.path to a Hugging Face folder or hub name, or try --config-name=quickstart.")
-    if not config.data.train_files:
+    if trainer.val_only and not config.data.val_files:
+        raise ConfigError("trainer.val_only needs data.val_files.")
+    if not trainer.val_only and not config.data.train_files:
         raise ConfigError("Set data.train_files to a parquet, JSONL, JSON or CSV file, or to a hub data set.")
 
 
@@ -34,8 +33,8 @@ def needs_process_group(config: Config) -> bool:
     return bool(fsdp.param_offload or fsdp.optimizer_offload or config.actor.uses_megatron)
 
 
-def _problems(config: Config) -> Iterator[str]:
-    estimator, trainer = config.algorithm.adv_estimator, config.trainer
+def _training_problems(config: Config) -> Iterator[str]:
+    estimator = config.algorithm.adv_estimator
     if config.rollout.n == 1 and estimator in ("grpo", "rloo", "gpg"):
         yield f"rollout.n=1 leaves {estimator} nothing to compare a response with. Use 2 or more (8 is usual)."
 
@@ -44,17 +43,6 @@ def _problems(config: Config) -> Iterator[str]:
     )
     if config.loss_mode == "geo_mean" and by_token:
         yield "loss_mode=geo_mean takes one advantage and weight a response. Use grpo, and no rollout_is=token."
-    if trainer.val_only and not config.data.val_files:
-        yield "trainer.val_only needs data.val_files."
-
-    template = config.model.custom_chat_template
-    if template is not None and not ("messages" in template and "{" in template):
-        yield f"model.custom_chat_template={template!r:.60} never uses `messages`. Give the Jinja text itself."
-
-    overlong = config.reward_model.overlong_buffer
-    limit = overlong.max_resp_len or config.data.max_response_length
-    if overlong.enable and (overlong.len is None or overlong.len > limit):
-        yield f"reward_model.overlong_buffer.len={overlong.len}: set it between 1 and the response limit, {limit}."
 
     rounds, round_size = config.algorithm.filter_groups.max_num_gen_batches, config.data.gen_batch_size
     if (
@@ -67,6 +55,17 @@ def _problems(config: Config) -> Iterator[str]:
             f"{rounds} rounds of data.gen_batch_size={round_size} cannot fill "
             f"data.train_batch_size={config.data.train_batch_size}. Raise algorithm.filter_groups.max_num_gen_batches."
         )
+
+
+def _problems(config: Config) -> Iterator[str]:
+    trainer, template = config.trainer, config.model.custom_chat_template
+    if template is not None and not ("messages" in template and "{" in template):
+        yield f"model.custom_chat_template={template!r:.60} never uses `messages`. Give the Jinja text itself."
+
+    overlong = config.reward_model.overlong_buffer
+    limit = overlong.max_resp_len or config.data.max_response_length
+    if overlong.enable and (overlong.len is None or overlong.len > limit):
+        yield f"reward_model.overlong_buffer.len={overlong.len}: set it between 1 and the response limit, {limit}."
 
     if trainer.resume_mode == "resume_path" and trainer.resume_from_path is None:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path, a global_step_N folder."

@@ -8,8 +8,9 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
+from verl_like.config.render import hide_secrets
 from verl_like.errors import CheckpointError
-from verl_like.storage import AnyPath, digest, flush, write_atomically
+from verl_like.storage import AnyPath, as_path, digest, flush, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ class TrainerState:
     kl_coef: float
     missed_fetches: int = 0
     """Those that steps cut short by a stop did not make. The run makes up for them at its end."""
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The `model.*` settings that evaluation and export need to build it again."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,18 @@ def latest_checkpoint(root: AnyPath) -> Checkpoint | None:
         except DamagedCheckpoint as error:
             logger.warning("%s Looking for an earlier one.", error)
     return None
+
+
+def find_checkpoint(location: str) -> Checkpoint:
+    """A run's folder stands for its newest whole checkpoint."""
+    try:
+        folder = as_path(location)
+        checkpoint = latest_checkpoint(folder) if checkpoint_folders(folder) else open_checkpoint(folder)
+    except (ImportError, OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {hide_secrets(location)}: {error}") from error
+    if checkpoint is None:
+        raise CheckpointError(f"{folder} has no whole checkpoint.")
+    return checkpoint
 
 
 def mark_unfinished(folder: AnyPath) -> None:

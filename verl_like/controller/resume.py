@@ -10,10 +10,11 @@ from typing import Any
 
 from verl_like.config.plan import GIB
 from verl_like.config.render import public_settings
+from verl_like.config.schema.model import ModelConfig
 from verl_like.controller.checkpoints import Checkpoint, TrainerState, latest_checkpoint, open_checkpoint
 from verl_like.errors import CheckpointError, ConfigError
 from verl_like.job import Job
-from verl_like.models.files import weights_identity
+from verl_like.models.files import ModelFiles, weights_identity
 from verl_like.storage import AnyPath, as_path
 
 logger = logging.getLogger(__name__)
@@ -68,29 +69,33 @@ PROMPT_ORDER = ("training rows", "data seed", "data.shuffle", "prompts a step")
 
 
 def run_identity(job: Job, reward: str) -> dict[str, Any]:
-    config, adapter = job.config, job.config.model.lora_adapter_path
+    config = job.config
     return {
         **dict(_fixed_settings(public_settings(config))),
         "trainer.seed": config.trainer.seed,
         "prompts a step": config.step_size,
         "data seed": config.data_seed,
-        "model": job.files.identity,
-        "starting adapter": adapter and weights_identity(Path(adapter).expanduser()),
+        **model_identity(job.files, config.model),
         "training rows": job.train.fingerprint,
         "reward": reward,
     }
 
 
+def model_identity(files: ModelFiles, settings: ModelConfig) -> dict[str, str | None]:
+    adapter = settings.lora_adapter_path
+    return {"model": files.identity, "starting adapter": adapter and weights_identity(Path(adapter).expanduser())}
+
+
 def find_start(job: Job, run_folder: AnyPath, identity: dict[str, Any]) -> tuple[TrainerState, Checkpoint | None]:
-    trainer, kl_control = job.config.trainer, job.config.algorithm.kl_ctrl
+    trainer, kl_control, model = job.config.trainer, job.config.algorithm.kl_ctrl, _stored_model(job.config.model)
     if trainer.resume_from_path is not None:
         checkpoint = open_checkpoint(as_path(trainer.resume_from_path))
     elif trainer.resume_mode == "auto" and (latest := latest_checkpoint(run_folder)):
         checkpoint = latest
     else:
-        return TrainerState(0, identity, "", 0, kl_control.kl_coef), None
+        return TrainerState(0, identity, "", 0, kl_control.kl_coef, model=model), None
 
-    state, before = dataclasses.replace(checkpoint.state, identity=identity), checkpoint.state.identity
+    state, before = dataclasses.replace(checkpoint.state, identity=identity, model=model), checkpoint.state.identity
     changed = sorted(name for name in before.keys() | identity.keys() if before.get(name) != identity.get(name))
     differences = "".join(f"\n  {name}: {before.get(name)!r} -> {identity.get(name)!r}" for name in changed)
     if changed and trainer.resume_from_path is None:
@@ -128,6 +133,14 @@ def check_disk(job: Job, run_folder: Path, state: TrainerState, has_checkpoint: 
             f"{count} checkpoints and the final model need {needed / GIB:.3g} GiB, and {run_folder} has "
             f"{free / GIB:.3g} free. Set trainer.max_actor_ckpt_to_keep, or move trainer.default_local_dir."
         )
+
+
+def _stored_model(settings: ModelConfig) -> dict[str, Any]:
+    # These depend on the machine, and a checkpoint must never be what turns on a model's own code.
+    left_out = {"dtype", "image_cache_gib", "enable_gradient_checkpointing", "trust_remote_code"}
+    stored = settings.model_dump(mode="json", exclude=left_out)
+    folders = {key: Path(stored[key]).expanduser() for key in ("path", "lora_adapter_path") if stored[key]}
+    return stored | {key: str(folder.absolute()) for key, folder in folders.items() if folder.is_dir()}
 
 
 def _fixed_settings(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ class Learner:
     def __init__(self, config: Config, files: ModelFiles, plan: MemoryPlan, device: torch.device) -> None:
         self._config, self._files, self.plan = config, files, plan
         self._dtype: torch.dtype = getattr(torch, plan.dtype)
+        self.export_dtype = torch.bfloat16 if config.model.is_pure_bfloat16 else torch.float32
         self._is_first_copy = True
         self._uses_kernels = uses_kernels(device, self._dtype)
         if self._uses_kernels:
@@ -110,22 +112,27 @@ class Learner:
 
     def export(self, folder: Path | None) -> None:
         """Writes the master weights, since most of what RL changes is too small for bfloat16. One rank has a folder."""
-        dtype = torch.bfloat16 if self._config.model.is_pure_bfloat16 else torch.float32
+        dtype = self.export_dtype
         weights = {name: weight.cpu() for name, weight in self.policy.whole_weights(dtype) if folder}
         if self.policy.adapted is None:
             weights |= {name: weight.cpu().to(dtype) for name, weight in self.policy.frozen_weights() if folder}
-        if folder is None:
-            return
+        if folder is not None:
+            self.write_folder(folder, weights, self.policy.adapted)
+
+    def write_folder(self, folder: Path, weights: dict[str, Tensor], adapted: Any) -> None:
+        """`weights` are the whole model's, or given the PEFT model, its adapter's."""
         module, config = self.model.module, copy.deepcopy(self._files.config)
-        if self.policy.adapted is None:
+        if adapted is None:
             stored = module.state_dict().keys()
             buffers = {name: buffer.cpu() for name, buffer in module.named_buffers() if name in stored}
             module.save_pretrained(folder, state_dict=weights | buffers)
-            config.dtype, config.architectures = dtype, [type(module).__name__]
+            config.dtype, config.architectures = self.export_dtype, [type(module).__name__]
         else:
             adapter = {f"base_model.model.{name}": weight for name, weight in weights.items()}
-            self.policy.adapted.save_pretrained(str(folder), state_dict=adapter, save_embedding_layers=False)
-        if self.policy.adapted is None or self._config.model.override_config:
+            # A starting adapter names the base where it once lay.
+            adapted.active_peft_config.base_model_name_or_path = self._files.path
+            adapted.save_pretrained(str(folder), state_dict=adapter, save_embedding_layers=False)
+        if adapted is None or self._config.model.override_config:
             config.save_pretrained(folder)
         self._files.save_processors(folder)
 

@@ -24,7 +24,7 @@ def load_weights(
     files: ModelFiles, settings: ModelConfig, dtype: torch.dtype, device: torch.device, loader: Any = None
 ) -> PreTrainedModel:
     with explain_loading(f"model.path={files.path}"):
-        loaded: Any = (loader or _auto_class(files)).from_pretrained(
+        loaded: Any = (loader or auto_class(files)).from_pretrained(
             files.path,
             config=copy.deepcopy(files.config),
             dtype=dtype,
@@ -52,14 +52,14 @@ def load_for_generation(config: Config, files: ModelFiles, dtype: torch.dtype, d
 def build_without_weights(files: ModelFiles, settings: ModelConfig, freezes_tower: bool = False) -> PreTrainedModel:
     """The model's shapes alone, adapter included."""
     with explain_loading(f"model.path={files.path}"), torch.device("meta"):
-        module = _auto_class(files).from_config(
+        module = auto_class(files).from_config(
             copy.deepcopy(files.config), trust_remote_code=settings.trust_remote_code
         )
         _choose_trained(module, settings, freezes_tower, seed=0, with_weights=False)
     return module
 
 
-def _auto_class(files: ModelFiles) -> Any:
+def auto_class(files: ModelFiles) -> Any:
     return AutoModelForImageTextToText if files.images else AutoModelForCausalLM
 
 

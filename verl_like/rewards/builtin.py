@@ -12,7 +12,7 @@ from verl_like.rewards.maths.notation import tidy
 _TAIL_CHARS = 300
 """GSM8K and DAPO want the answer this close to the end."""
 _DAPO_LABEL = re.compile(rf"{ANSWER_LABEL.pattern}\s*", re.IGNORECASE)
-_NO_ANSWER = "[INVALID]"
+NO_ANSWER = "[INVALID]"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def compute_score(data_source: str, solution_str: str, ground_truth: object) -> 
     answer = grader.extract(solution_str)
     correct = same_answer(answer, truth)
     prediction = tidy(answer[:MAX_ANSWER_CHARS]) if answer else ""
-    return {**grader.score(correct, solution_str), "acc": float(correct), "pred": prediction or _NO_ANSWER}
+    return {**grader.score(correct, solution_str), "acc": float(correct), "pred": prediction or NO_ANSWER}
 
 
 def check_row(data_source: str, ground_truth: object) -> None:

@@ -1,8 +1,9 @@
 """A progress bar on a terminal, and verl's line a step in a log."""
 
+import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tqdm import tqdm
 
@@ -15,21 +16,24 @@ BAR_FIELDS = {"critic/score/mean": "reward", "response_length/mean": "length", "
 class Console:
     def __init__(self, config: TrainerConfig, first_step: int, last_step: int) -> None:
         self._is_on, self._num_samples = "console" in config.logger, config.log_val_generations
-        self._bar = None
-        if self._is_on and sys.stdout.isatty():
+        self._bar, self._val_only = None, config.val_only
+        if self._is_on and sys.stdout.isatty() and not config.val_only:
             # tqdm would draw nothing on a terminal that reports no size, as some containers' do.
             columns, rows = shutil.get_terminal_size()
             self._bar = tqdm(
                 total=last_step, initial=first_step, unit="step", file=sys.stdout, ncols=columns, nrows=rows
             )
         self._validations: dict[int, dict[str, float]] = {}
+        self._last_metrics: Mapping[str, float] = {}
         self._samples: list[list[Group]] = []
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         core = {name: value for name, value in metrics.items() if name.startswith("val-core/")}
         is_new_validation = core and step not in self._validations
         if core:
-            self._validations[step] = core
+            self._validations[step], self._last_metrics = core, metrics
+        if self._val_only and sys.stdout.isatty():
+            return  # the table says it better
         if self._bar is None:
             self._write(" - ".join([f"step:{step}", *(f"{_plain(name)}:{value}" for name, value in metrics.items())]))
             return
@@ -60,11 +64,24 @@ class Console:
             if first != last:
                 self._write(f"Initial validation metrics: {self._validations[first]}")
             self._write(f"Final validation metrics: {self._validations[last]}")
+        if self._val_only:
+            self._write("\n".join(_table(self._last_metrics)))
 
     def _write(self, text: str) -> None:
         if self._is_on:
             tqdm.write(text, file=sys.stdout)
             sys.stdout.flush()
+
+
+def _table(metrics: Mapping[str, float]) -> Iterator[str]:
+    """For each data source, the statistics of its main metric."""
+    for main in filter(None, (re.fullmatch(r"(?s)val-core/(.*)/mean@\d+", name) for name in metrics)):
+        yield f"\n{_plain(main[1])}\n  {'':<9}{'value':>8}{'std. error':>12}"
+        for name, value in metrics.items():
+            if found := re.fullmatch(rf"val-\w+/{re.escape(main[1])}/(\w+@\d+)(/mean)?", name):
+                label = found[1].replace("best", "pass") if main[1].endswith("/acc") else found[1]
+                error = metrics.get(f"val-aux/{main[1]}/{found[1]}/stderr")
+                yield f"  {label:<9}{value:>8.4f}" + ("" if error is None else f"{error:>12.4f}")
 
 
 def _plain(name: str) -> str:

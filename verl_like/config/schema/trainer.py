@@ -35,7 +35,7 @@ class TrainerConfig(Section):
     val_before_train: bool = True
     """Validate at step 0."""
     val_only: bool = False
-    """Validate the model, or the checkpoint that the run would resume from, and stop."""
+    """Evaluate the model, or the folder's newest checkpoint of it, or `resume_from_path`, and stop."""
     test_freq: OptionalCount = None
     """Validate every this many steps. The last step always validates."""
     log_val_generations: Annotated[int, Field(ge=0)] = 0
