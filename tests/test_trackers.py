@@ -141,7 +141,7 @@ def test_val_only_scores_a_model_or_a_checkpoint_and_disturbs_nothing(settings, 
 
     second = f"trainer.resume_from_path={folder_of(settings)}/global_step_2"
     assert train(settings, "trainer.val_only=true", second) == trained and saved_steps(settings) == [1, 2, 3]
-    (line,) = read_lines(folder_of(settings) / "validation_1.jsonl")
+    (line,) = read_lines(folder_of(settings) / "evaluations/1/metrics.jsonl")
     assert (line["step"], line[ACCURACY]) == (2, trained[2][ACCURACY])
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import shutil
 import socket
-from collections import Counter
+import statistics
 
 import peft
 import psutil
@@ -207,10 +207,10 @@ def test_validation_with_several_responses_gives_best_and_majority(settings, tmp
     line = train(settings, validation, "rollout.val_kwargs={n:5,do_sample:true}", reward=reward)[0]
     rows = read_lines(tmp_path / "val/0.jsonl")
     groups = [rows[start : start + 5] for start in range(0, 120, 5)]
-    votes = [Counter(row["pred"] for row in group).most_common(1)[0][0] for group in groups]
+    winners = [statistics.multimode(row["pred"] for row in group) for group in groups]
     assert line["val-core/sums/acc/mean@5"] == pytest.approx(sum(row["acc"] for row in rows) / 120)
     assert line["val-core/sums/acc/best@5/mean"] == pytest.approx(sum(any(r["acc"] for r in g) for g in groups) / 24)
-    assert line["val-core/sums/acc/maj@5/mean"] == pytest.approx(votes.count("0") / 24)
+    assert line["val-core/sums/acc/maj@5/mean"] == pytest.approx(sum(("0" in w) / len(w) for w in winners) / 24)
     assert line["val-core/sums/acc/best@5/mean"] > line["val-core/sums/acc/mean@5"]
 
 
