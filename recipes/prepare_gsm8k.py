@@ -5,7 +5,8 @@ from pathlib import Path
 
 import datasets
 
-REQUEST = "Think step by step, then write #### and the final number."
+# Without an example, small models hardly ever use the format, and so never earn a reward to learn from.
+REQUEST = "Solve it in a few short steps. End with a line that has #### and then the answer, like this:\n#### 42"
 
 
 def to_row(example: dict[str, str], index: int, split: str) -> dict[str, object]:
@@ -14,7 +15,7 @@ def to_row(example: dict[str, str], index: int, split: str) -> dict[str, object]
         raise SystemExit(f"Row {index + 1} of {split} has no #### in its answer.")
     return {
         "data_source": "openai/gsm8k",
-        "prompt": [{"role": "user", "content": f"{example['question']} {REQUEST}"}],
+        "prompt": [{"role": "user", "content": f"{example['question']}\n{REQUEST}"}],
         "ability": "math",
         "reward_model": {"style": "rule", "ground_truth": number.strip().replace(",", "")},
         "extra_info": {"split": split, "index": index, **example},
