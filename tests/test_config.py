@@ -15,6 +15,12 @@ from verl_like.errors import ConfigError
 REFERENCE = Path(__file__).parents[1] / "docs/settings.md"
 
 
+def test_a_path_may_start_at_the_home_folder():
+    config = load_config(["model.path=~/my model", "data.train_files=[~/a.csv,~/b.csv]", "data.system_prompt='a=~/b'"])
+    assert (config.model.path, config.data.system_prompt) == ("~/my model", "a=~/b")
+    assert config.data.train_files == ("~/a.csv", "~/b.csv")
+
+
 def test_verls_spellings_and_every_form_of_override_set_a_key():
     config = load_config(
         [

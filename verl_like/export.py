@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("overrides", nargs="*", default=[], metavar="model.key=value", help="such as a moved path")
     parser.add_argument("--merge-lora", action="store_true", help="write a whole model, and not an adapter")
     given = parser.parse_intermixed_args(argv)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         gap = export_checkpoint(given.checkpoint, given.out, *given.overrides, merge_lora=given.merge_lora)
     except RunError as error:

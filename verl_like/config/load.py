@@ -28,6 +28,8 @@ from verl_like.errors import ConfigError
 
 BUILT_IN = Path(__file__).parent / "yaml"
 DEFAULT_CONFIG_NAME = "ppo_trainer"
+# A shell leaves ~ alone after a dotted key, and Hydra's grammar takes it only in quotes.
+_HOME_PATH = re.compile(r"(?<=[=\[,])~/[^,\]]*")
 _REFERENCE = re.compile(r"((?<!\\)\$\{(?:oc\.select:)?)([\w.]+)")
 
 
@@ -100,8 +102,9 @@ def expand_sweeps(overrides: Sequence[str]) -> list[list[str]]:
 
 
 def _parse(text: str) -> Override:
+    has_quotes = "'" in text or '"' in text
     try:
-        return OverridesParser.create().parse_override(text)
+        return OverridesParser.create().parse_override(text if has_quotes else _HOME_PATH.sub(r"'\g<0>'", text))
     except HydraException as error:
         key, sign, value = text.partition("=")
         shown = key + sign + hide_secrets(value, key)
