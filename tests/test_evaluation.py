@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import random
 import statistics
 from collections import Counter
@@ -12,6 +13,7 @@ import torch
 
 import verl_like
 from tests.runs import folder_of, read_lines, train
+from tests.tiny_vision import noise
 from verl_like.cluster import host
 from verl_like.config.load import load_config
 from verl_like.config.plan import Device, Layout
@@ -88,6 +90,18 @@ def test_equal_answers_vote_together_and_missing_ones_not_at_all(answers, truth,
 def test_repeating_the_rows_does_not_shrink_the_error():
     groups = groups_of([[{"acc": value}] for value in (0, 1, 1, 0, 1)])
     assert validation_metrics(groups * 32) == pytest.approx(validation_metrics(groups))
+
+
+def test_rows_that_differ_only_in_their_images_are_draws_of_their_own(settings, tiny_model, tmp_path):
+    for number in range(8):
+        noise(24, 16).rotate(20 * number).save(tmp_path / f"{number}.png")
+    rows = (json.dumps({"prompt": "<image>?", "images": [f"{n}.png"], "answer": "1", "n": n}) for n in range(8))
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    settings |= {"model.path": tiny_model("qwen2_5_vl"), "data.val_files": file, "data.max_prompt_length": 128}
+    del settings["custom_reward_function.path"]
+    metrics = verl_like.train(settings, VAL_ONLY, reward=lambda extra_info: extra_info["n"]).metrics
+    (error,) = (value for name, value in metrics.items() if name.endswith("stderr"))
+    assert error == pytest.approx(statistics.stdev(range(8)) / 8**0.5) and type(metrics) is dict
 
 
 def test_the_core_score_is_the_mean_alone():

@@ -107,6 +107,15 @@ def test_a_run_at_a_url_gives_its_newest_whole_checkpoint(settings, out):
     torch.testing.assert_close(weights, {name: state[f"weight/{name}"] for name in weights}, rtol=0, atol=0)
 
 
+def test_overrides_add_to_the_checkpoints_and_cannot_change_its_adapter(settings, out):
+    train(settings | LORA | PATCHED)
+    with pytest.raises(ConfigError, match=r"trained with model.lora_alpha=16"):
+        export_checkpoint(folder_of(settings), out, "model.lora_alpha=64")
+    export_checkpoint(folder_of(settings), out, "model.override_config.max_position_embeddings=512")
+    config = json.loads((out / "config.json").read_text())
+    assert (config["rms_norm_eps"], config["max_position_embeddings"]) == (0.5, 512)
+
+
 def test_a_base_that_moved_is_named_and_one_that_changed_is_refused(settings, tmp_path, out, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(settings["model.path"], "base")
@@ -114,8 +123,11 @@ def test_a_base_that_moved_is_named_and_one_that_changed_is_refused(settings, tm
     train(settings, {"model.path": "base", "model.lora_adapter_path": folder_of(first) / "final"})
     monkeypatch.chdir(folder_of(settings))
     save_model(tmp_path / "base", seed=1)
-    with pytest.raises(ConfigError, match="trained from other files"):
-        export_checkpoint(".", out)
+    for overrides in ([], [f"model.path={tmp_path / 'base'}"]):
+        with pytest.raises(ConfigError, match="trained from other files"):
+            export_checkpoint(".", out, *overrides)
+    adapter = json.loads((folder_of(first) / "final/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == str(tmp_path / "base")
     export_checkpoint(".", out, f"model.path={settings['model.path']}")
     assert json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"] == settings["model.path"]
 

@@ -92,12 +92,12 @@ def test_validating_only_has_a_page_of_its_own(settings, sums_file):
 
 def test_a_failure_is_shown_without_the_secrets_that_it_quotes(settings, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
-    settings["custom_reward_function.reward_kwargs"] = {"api_key": "from-the-settings"}
+    settings["custom_reward_function.reward_kwargs"] = {"api_key": ["Bearer from-the-settings"]}
 
     def reward(solution_str, ground_truth, api_key):
         if ground_truth in solution_str:  # as when the truths are checked, before the run
             return 1
-        raise PermissionError(f"refused {api_key} and from-the-environment")
+        raise PermissionError(f"refused {api_key[0].split()[1]} and from-the-environment")
 
     del settings["custom_reward_function.path"]
     with pytest.raises(RunError):
@@ -105,6 +105,21 @@ def test_a_failure_is_shown_without_the_secrets_that_it_quotes(settings, monkeyp
     notes = report_of(settings)["notes"]
     assert notes["status"] == "failed" and "refused <hidden> and <hidden>" in notes["cause"]
     assert "from-the-" not in (folder_of(settings) / "report.html").read_text()
+
+
+def test_dumps_hide_a_secret_and_a_comparison_overwrites_no_run(settings, tmp_path, capsys):
+    del settings["custom_reward_function.path"]
+    settings |= {
+        "custom_reward_function.reward_kwargs.url": "http://u:from-the-url@h",
+        "trainer.rollout_data_dir": tmp_path,
+    }
+    train(settings, reward=lambda url: {"score": 1, "note": url[9:21]})
+    assert '"note": "<hidden>"' in (tmp_path / "1.jsonl").read_text()
+    run = folder_of(settings)
+    for name, message in (("report.html", "only copy"), ("metrics.jsonl", "file.html")):
+        before = (run / name).read_bytes()
+        assert main([str(run), str(run), "-o", str(run / name)]) == 1
+        assert message in capsys.readouterr().err and (run / name).read_bytes() == before
 
 
 def test_a_page_that_cannot_be_written_does_not_stop_training(settings, caplog):

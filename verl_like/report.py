@@ -23,8 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         names = list(map(run_name, folders))
         names = names if len(set(names)) == len(names) else arguments.runs
         output = arguments.output or (folders[0] / PAGE if len(folders) == 1 else Path("comparison.html"))
-        if output.is_dir() or not output.parent.is_dir():
-            raise RunError(f"Cannot write {output}: --output must name a file in a folder that exists.")
+        if output.suffix != ".html" or output.is_dir() or not output.parent.is_dir():
+            raise RunError(f"Cannot write {output}: --output must name a file.html in a folder that exists.")
+        if output.name == PAGE and output.with_name(METRICS).exists() and folders != [output.parent.resolve()]:
+            raise RunError(f"{output} holds the only copy of that run's samples. Choose another --output.")
         write_page(output, [(name, _history(run), _notes(run)) for name, run in zip(names, folders, strict=True)])
     except (RunError, OSError, yaml.YAMLError) as error:
         print(f"Error: {error}", file=sys.stderr)

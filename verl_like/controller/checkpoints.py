@@ -5,11 +5,12 @@ import dataclasses
 import json
 import logging
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from verl_like.config.render import hide_secrets
-from verl_like.errors import CheckpointError
+from verl_like.errors import CheckpointError, RunError
 from verl_like.storage import AnyPath, as_path, digest, flush, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -93,13 +94,21 @@ def latest_checkpoint(root: AnyPath) -> Checkpoint | None:
     return None
 
 
+@contextlib.contextmanager
+def explain_reading(location: object) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:  # each kind of bucket has errors of its own
+        raise CheckpointError(f"Cannot read {hide_secrets(str(location))}: {error}") from error
+
+
 def find_checkpoint(location: str) -> Checkpoint:
     """A run's folder stands for its newest whole checkpoint."""
-    try:
+    with explain_reading(location):
         folder = as_path(location)
         checkpoint = latest_checkpoint(folder) if checkpoint_folders(folder) else open_checkpoint(folder)
-    except (ImportError, OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot read {hide_secrets(location)}: {error}") from error
     if checkpoint is None:
         raise CheckpointError(f"{folder} has no whole checkpoint.")
     return checkpoint

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from verl_like.config.schema import Config
 from verl_like.config.schema.base import Section
 from verl_like.config.schema.model import ModelConfig
-from verl_like.controller.checkpoints import Checkpoint, find_checkpoint, latest_checkpoint
+from verl_like.controller.checkpoints import Checkpoint, explain_reading, find_checkpoint, latest_checkpoint
 from verl_like.controller.resume import model_identity
 from verl_like.controller.run_folder import RunFolder
 from verl_like.errors import ConfigError
@@ -18,13 +18,14 @@ from verl_like.storage import as_path
 
 logger = logging.getLogger(__name__)
 S = TypeVar("S", bound=Section)
+ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "target_modules", "exclude_modules")
 
 
 def plan_evaluation(config: Config) -> tuple[Config, Checkpoint | None]:
     config, checkpoint = _with_base_of_adapter(config), None
     if config.trainer.resume_from_path is not None:
         checkpoint = find_checkpoint(config.trainer.resume_from_path)
-    elif config.trainer.resume_mode == "auto" and (latest := latest_checkpoint(RunFolder(config).checkpoints)):
+    elif config.trainer.resume_mode == "auto" and (latest := _latest_of_run(config)):
         if _starts_from(latest, config.model):
             checkpoint = latest
         else:
@@ -32,6 +33,9 @@ def plan_evaluation(config: Config) -> tuple[Config, Checkpoint | None]:
     config = with_model_of(checkpoint, config) if checkpoint else config
     source = str(checkpoint.folder) if checkpoint else None
     logger.info("Evaluating %s.", source or config.model.lora_adapter_path or config.model.path)
+    sampling = config.rollout.val_kwargs
+    if sampling.n > 1 and not (sampling.do_sample or sampling.temperature):
+        logger.warning("Greedy responses are all alike, so pass@k is the mean. Set rollout.val_kwargs.temperature.")
     start = {"resume_mode": "resume_path" if checkpoint else "disable", "resume_from_path": source}
     trainer = _changed(config.trainer, **start, **_own_folders(config), default_hdfs_dir=None, rollout_data_dir=None)
     # Engines are sized by these two.
@@ -43,17 +47,30 @@ def with_model_of(checkpoint: Checkpoint, config: Config) -> Config:
     """Takes from the checkpoint whatever describes its model, and the user left unset."""
     given = {key.split(".")[1] for key in config.origin.keys if key.startswith("model.")}
     stored = {name: value for name, value in checkpoint.state.model.items() if name not in given}
-    model = ModelConfig.model_validate(config.model.model_dump() | stored)
+    own = config.model.model_dump(mode="json")
+    for name in given & checkpoint.state.model.keys():
+        if isinstance(trained := checkpoint.state.model[name], dict):
+            stored[name] = trained | own[name]
+        elif name in ADAPTER_SHAPE and trained != own[name]:
+            raise ConfigError(f"{checkpoint.folder} was trained with model.{name}={trained}. Leave that key out.")
+    model = ModelConfig.model_validate(own | stored)
     if model.path is None:
         raise ConfigError(f"{checkpoint.folder} does not name its model. Give the run's model.* settings.")
     if not _starts_from(checkpoint, model):
         problem = f"{checkpoint.folder} was trained from other files than those now in {model.path}"
         problem += f" and {model.lora_adapter_path}." if model.lora_adapter_path else "."
-        if not given & {"path", "lora_adapter_path"}:
+        # A hub name is known by its revision and a folder by its weights, so one may yet be a copy of the other.
+        was_folder = checkpoint.state.identity["model"].startswith("weights ")
+        if "path" not in given or was_folder == Path(model.path).expanduser().is_dir():
             raise ConfigError(f"{problem} Set model.path to the model that the run started from.")
         logger.warning("%s Weights that it did not train come from there.", problem)
     actor = _changed(config.actor, freeze_vision_tower=checkpoint.state.identity["actor.freeze_vision_tower"])
     return _changed(config, model=model, actor=actor)
+
+
+def _latest_of_run(config: Config) -> Checkpoint | None:
+    with explain_reading(folder := RunFolder(config).checkpoints):
+        return latest_checkpoint(folder)
 
 
 def _starts_from(checkpoint: Checkpoint, model: ModelConfig) -> bool:

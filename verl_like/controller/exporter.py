@@ -33,6 +33,8 @@ def write_checked(source: str, out: str, overrides: Sequence[str], merge_lora: b
     folder = Path(out).expanduser().resolve()
     if "://" in out or folder.is_file() or any(folder.glob("*")):
         raise ConfigError(f"Cannot export to {out}. Name a local folder that is new or empty.")
+    if folder.is_mount():
+        raise ConfigError(f"Cannot export to {out}, since a mount point cannot be replaced. Name a folder inside it.")
     config, checkpoint = load_config([*overrides, "trainer.val_only=true"]), find_checkpoint(source)
     config = with_model_of(checkpoint, config)
     files = read_model_files(config.model)

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import dataclasses
 
+from verl_like.config.render import secrets_of
 from verl_like.controller.checkpoints import TrainerState
 from verl_like.controller.metrics import Metrics, Stopwatch
 from verl_like.controller.run_folder import RunFolder
@@ -14,7 +14,7 @@ from verl_like.controller.validation import core_score, generate_validation, val
 from verl_like.controller.workers import Workers
 from verl_like.errors import RunError
 from verl_like.job import Job
-from verl_like.records import NUM_SHOWN_GROUPS, Group
+from verl_like.records import Group
 from verl_like.tracking.console import Console
 from verl_like.tracking.dumps import dump_groups
 from verl_like.tracking.report.live import LiveReport
@@ -37,7 +37,7 @@ class Recorder:
     ) -> None:
         self._job, self._workers, self._folder, self._stop = job, workers, folder, stop
         self._console, self._trackers, self._report = console, trackers, report
-        self._settings = job.config.trainer
+        self._settings, self._secrets = job.config.trainer, secrets_of(job.config)
         self._saver = Saver(workers, folder.checkpoints, self._settings, step)
         self._validation: asyncio.Task[None] | None = None  # only async training leaves one running
         self._validated_step = (
@@ -62,7 +62,7 @@ class Recorder:
             self._validation = None
 
     def record_groups(self, step: int, groups: list[Group]) -> None:
-        dump_groups(self._settings.rollout_data_dir, step, groups)
+        dump_groups(self._settings.rollout_data_dir, step, groups, self._secrets)
         self._report.add_samples("training", step, groups)
 
     async def close_step(self, state: TrainerState, metrics: Metrics, is_last: bool) -> None:
@@ -118,11 +118,10 @@ class Recorder:
         timed, self._validated_step = Stopwatch(), step
         with timed("testing"):
             groups = await generate_validation(self._job.validation, self._workers, self._job.config)
-        dump_groups(self._settings.validation_data_dir, step, groups)
+        dump_groups(self._settings.validation_data_dir, step, groups, self._secrets)
         self._console.remember_samples(groups)
         self._trackers.log_samples(step, groups)
-        with_images = [dataclasses.replace(g, prompt=self._job.validation[g.id]) for g in groups[:NUM_SHOWN_GROUPS]]
-        self._report.add_samples("validation", step, with_images)
+        self._report.add_samples("validation", step, groups)
         return validation_metrics(groups) | timed.metrics
 
     async def _validate_and_log(self, step: int) -> None:

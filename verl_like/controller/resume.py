@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config.plan import GIB
-from verl_like.config.render import public_settings
+from verl_like.config.render import hide_secrets, public_settings
 from verl_like.config.schema.model import ModelConfig
 from verl_like.controller.checkpoints import Checkpoint, TrainerState, latest_checkpoint, open_checkpoint
 from verl_like.errors import CheckpointError, ConfigError
@@ -138,7 +138,8 @@ def check_disk(job: Job, run_folder: Path, state: TrainerState, has_checkpoint: 
 def _stored_model(settings: ModelConfig) -> dict[str, Any]:
     # These depend on the machine, and a checkpoint must never be what turns on a model's own code.
     left_out = {"dtype", "image_cache_gib", "enable_gradient_checkpointing", "trust_remote_code"}
-    stored = settings.model_dump(mode="json", exclude=left_out)
+    stored = hide_secrets(settings.model_dump(mode="json", exclude=left_out))
+    stored["custom_chat_template"] = settings.custom_chat_template
     folders = {key: Path(stored[key]).expanduser() for key in ("path", "lora_adapter_path") if stored[key]}
     return stored | {key: str(folder.absolute()) for key, folder in folders.items() if folder.is_dir()}
 

@@ -113,7 +113,7 @@ class RunFolder:
         if step > self.last_metrics.get("step", -1):
             with self._metrics_file.open("a", encoding="utf-8") as stream:
                 stream.write(_line({"step": step} | metrics))
-            self.last_metrics = {"step": step} | metrics
+            self.last_metrics = {"step": step, **metrics}
             return
         lines = self._read_lines()
         index = next((i for i in reversed(range(len(lines))) if json.loads(lines[i])["step"] <= step), -1)

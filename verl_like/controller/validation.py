@@ -1,6 +1,7 @@
 """Scores the policy on held-out prompts."""
 
 import asyncio
+import dataclasses
 import math
 import re
 from collections import defaultdict
@@ -14,7 +15,7 @@ from verl_like.controller.metrics import Metrics, spread
 from verl_like.controller.tasks import cancel_all, wait_for_any
 from verl_like.controller.workers import Workers
 from verl_like.data.prompts import PromptSet
-from verl_like.records import Group, Outcome
+from verl_like.records import NUM_SHOWN_GROUPS, Group, Outcome
 from verl_like.rewards.builtin import NO_ANSWER
 from verl_like.rewards.maths.compare import same_answer
 from verl_like.rollout.episodes import GroupTask
@@ -25,9 +26,10 @@ PROMPTS_AT_ONCE = 2048
 async def generate_validation(prompts: PromptSet, workers: Workers, config: Config) -> list[Group]:
     trainer = config.trainer
     groups: list[Group] = []
+    num_with_text = math.inf if trainer.validation_data_dir else max(trainer.log_val_generations, NUM_SHOWN_GROUPS)
     for start in range(0, len(prompts), PROMPTS_AT_ONCE):
         tasks = [
-            GroupTask(row, prompts[row], True, bool(trainer.validation_data_dir) or row < trainer.log_val_generations)
+            GroupTask(row, prompts[row], True, row < num_with_text)
             for row in range(start, min(start + PROMPTS_AT_ONCE, len(prompts)))
         ]
         running = {asyncio.create_task(workers.run_group(task), name=task.prompt.origin) for task in tasks}
@@ -38,7 +40,8 @@ async def generate_validation(prompts: PromptSet, workers: Workers, config: Conf
                 running -= done
         finally:
             await cancel_all(running)
-    return sorted(groups, key=lambda group: group.id)
+    # Workers send a prompt back without its images.
+    return [dataclasses.replace(group, prompt=prompts[group.id]) for group in sorted(groups, key=lambda g: g.id)]
 
 
 def validation_metrics(groups: list[Group]) -> Metrics:
@@ -84,11 +87,18 @@ def _statistics(name: str, table: NDArray[np.float64], groups: list[Group]) -> M
     for statistic, values in by_row.items():
         section = "val-core" if statistic.endswith(f"@{n}") else "val-aux"
         metrics[f"{section}/{name}/{statistic}/mean"] = float(values.mean())
-    seen: dict[tuple[str, str], int] = {}
-    prompt_ids = [seen.setdefault((group.prompt.text, repr(group.prompt.truth)), len(seen)) for group in groups]
+    seen: dict[object, int] = {}
+    prompt_ids = [seen.setdefault(_task_of(group), len(seen)) for group in groups]
     for statistic, values in ({f"mean@{n}": table.mean(axis=1)} | by_row).items() if len(seen) > 1 else ():
         metrics[f"val-aux/{name}/{statistic}/stderr"] = _standard_error(values, prompt_ids)
     return metrics
+
+
+def _task_of(group: Group) -> object:
+    """An environment can make another game of each row, whatever its prompt."""
+    if any(outcome.num_environment_tokens for outcome in group.outcomes):
+        return group.id
+    return group.prompt.text, repr(group.prompt.truth), group.prompt.images
 
 
 def _numeric_fields(outcome: Outcome) -> dict[str, float]:

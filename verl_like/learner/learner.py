@@ -130,7 +130,8 @@ class Learner:
         else:
             adapter = {f"base_model.model.{name}": weight for name, weight in weights.items()}
             # A starting adapter names the base where it once lay.
-            adapted.active_peft_config.base_model_name_or_path = self._files.path
+            base = Path(self._files.path)
+            adapted.active_peft_config.base_model_name_or_path = str(base.absolute() if base.is_dir() else base)
             adapted.save_pretrained(str(folder), state_dict=adapter, save_embedding_layers=False)
         if adapted is None or self._config.model.override_config:
             config.save_pretrained(folder)

@@ -11,7 +11,7 @@ import numpy as np
 from verl_like.algorithms.dapo import length_penalty
 from verl_like.config.schema import Config
 from verl_like.models.files import ModelFiles
-from verl_like.records import NUM_SHOWN_GROUPS, Episode, Group, Outcome, Payload, Prompt, Reward
+from verl_like.records import Episode, Group, Outcome, Payload, Prompt, Reward
 from verl_like.rewards.pool import Answer
 from verl_like.rollout.engines.base import Engine, Sampling
 from verl_like.rollout.images import ImageDecoder
@@ -83,8 +83,7 @@ class RolloutWorker:
         answers = list(map(self._answer, episodes))
         started = time.perf_counter()
         rewards = await self._pools.score(prompt, answers, [episode.verdict for episode in episodes])
-        wants_text = task.wants_text or (task.is_validation and task.id < NUM_SHOWN_GROUPS)
-        outcomes = [self._outcome(*parts, wants_text) for parts in zip(episodes, answers, rewards, strict=True)]
+        outcomes = [self._outcome(*parts, task.wants_text) for parts in zip(episodes, answers, rewards, strict=True)]
         has_greedy = not task.is_validation and len(outcomes) > self._config.rollout.n
         greedy = outcomes.pop() if has_greedy else None
         trained = [] if task.is_validation else episodes[: len(outcomes)]

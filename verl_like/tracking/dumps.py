@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
+from verl_like.config.render import without
 from verl_like.records import Group
 
 
-def dump_groups(folder: str | None, step: int, groups: list[Group]) -> None:
+def dump_groups(folder: str | None, step: int, groups: list[Group], secrets: list[str]) -> None:
     if folder is None:
         return
     path = Path(folder).expanduser() / f"{step}.jsonl"
@@ -31,4 +32,7 @@ def dump_groups(folder: str | None, step: int, groups: list[Group]) -> None:
                 }
                 details = {name: value for name, value in outcome.reward.details.items() if name != "score"}
                 row |= {f"reward_{name}" if name in row else name: value for name, value in details.items()}
+                row = {
+                    name: without(secrets, value) if isinstance(value, str) else value for name, value in row.items()
+                }
                 stream.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")

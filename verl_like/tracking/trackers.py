@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from verl_like.config.render import hide_secrets, public_settings
+from verl_like.config.render import hide_secrets, public_settings, secrets_of, without
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 from verl_like.records import Group
@@ -159,7 +159,7 @@ class Trackers:
     """Each client has a thread, since any call may wait on a network."""
 
     def __init__(self, run: TrackedRun) -> None:
-        self._num_samples = run.config.trainer.log_val_generations
+        self._num_samples, self._secrets = run.config.trainer.log_val_generations, secrets_of(run.config)
         names = [name for name in CLIENTS if name in run.config.trainer.logger]
         self._calls: list[queue.SimpleQueue[tuple[Any, ...]]] = [queue.SimpleQueue() for _ in names]
         self._threads = [
@@ -173,8 +173,8 @@ class Trackers:
         self._send("log", step, dict(metrics))
 
     def log_samples(self, step: int, groups: list[Group]) -> None:
-        shown = [(group.prompt, group.outcomes[0]) for group in groups[: self._num_samples]]
-        if rows := [[step, prompt.text, outcome.text, outcome.shaped_score] for prompt, outcome in shown]:
+        shown = [(g.prompt.text, g.outcomes[0].text, g.outcomes[0].shaped_score) for g in groups[: self._num_samples]]
+        if rows := [[step, *(without(self._secrets, text or "") for text in texts), score] for *texts, score in shown]:
             self._send("log_samples", step, rows)
 
     def __enter__(self) -> "Trackers":

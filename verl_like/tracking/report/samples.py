@@ -2,33 +2,26 @@
 
 import base64
 import io
-import os
 
-from verl_like.config.render import HIDDEN, hide_secrets
+from verl_like.config.render import hide_secrets, secrets_of, without
 from verl_like.config.schema import Config
 from verl_like.data.images import decode
 from verl_like.errors import DataError
 from verl_like.records import Image, Outcome, Prompt
-from verl_like.tracking.report.page import Json, flatten
+from verl_like.tracking.report.page import Json
 
 MAX_REPLIES, MAX_TURNS, MAX_IMAGES = 8, 24, 4
 MAX_CHARACTERS, MAX_NOTE_CHARACTERS = 4000, 400
 THUMBNAIL = (224, 224)
-MIN_SECRET_LENGTH = 8  # shorter values turn up in text by chance
 
 
 class SampleFormat:
     def __init__(self, config: Config) -> None:
-        # A reward's error or a tool's answer may quote a key from the settings or the environment.
-        known = config.model_dump(mode="json") | {"environ": dict(os.environ)}
-        hidden = flatten(known).items() - flatten(hide_secrets(known)).items()
-        self._secrets = sorted((value for _, value in hidden if len(value) >= MIN_SECRET_LENGTH), key=len, reverse=True)
+        self._secrets = secrets_of(config)
 
     def text(self, value: object, limit: int = MAX_CHARACTERS) -> str:
         """A long one loses its middle, since the answer is at the end."""
-        text, half = str(value), limit // 2
-        for secret in self._secrets:
-            text = text.replace(secret, HIDDEN)
+        text, half = without(self._secrets, str(value)), limit // 2
         return (
             text
             if len(text) <= limit
