@@ -5,8 +5,8 @@ from pathlib import Path
 
 import datasets
 
-# Without an example, small models hardly ever use the format, and so never earn a reward to learn from.
-REQUEST = "Solve it in a few short steps. End with a line that has #### and then the answer, like this:\n#### 42"
+# Small models hardly ever use the format unless they are shown it. Shown a number, they copy that.
+REQUEST = "Solve it in a few short steps. End with a line that has #### and then the answer, like this:\n#### N"
 
 
 def to_row(example: dict[str, str], index: int, split: str) -> dict[str, object]:

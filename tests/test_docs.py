@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import tomllib
+import tomli
 import yaml
 
 from tests.runs import exit_code, processes, read_lines
@@ -245,7 +245,7 @@ class Reader:
 
 
 def _check_requirements(wanted):
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     known = {".", *(f".[{name}]" for name in extras), *(need for needs in extras.values() for need in needs)}
     assert set(wanted) <= known
 

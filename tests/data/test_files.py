@@ -1,3 +1,4 @@
+import json
 import os
 
 import datasets
@@ -26,6 +27,13 @@ SAVED_FORMS = {
     "header_case.csv": CSV.replace("prompt,answer", " Prompt , ANSWER "),
     "title.csv": "Prompt\nSums, first draft, May\n\n" + CSV,
     "joined.csv": CSV.replace("007\n", "007\nprompt,answer\n"),
+    "joined_from_excel.csv": "\ufeff" + CSV.replace("007\n", "007\n\ufeffPrompt,Answer\n"),
+    "joined_from_windows.jsonl": "\ufeff" + JSONL.replace("}\n{", "}\n\ufeff{"),
+    "marked_name.parquet": [{"\ufeffanswer": row["answer"], "prompt": row["prompt"]} for row in ROWS],
+    "one_message.json": [row | {"prompt": json.dumps({"role": "user", "content": row["prompt"]})} for row in ROWS],
+    "encoded_twice.json": [
+        row | {"prompt": json.dumps(json.dumps([{"role": "user", "content": row["prompt"]}]))} for row in ROWS
+    ],
     "pandas_index.csv": ',prompt,answer\n0,"One, two; three?",007\n1,"Say\n""hi""",NA\n',
 }
 
@@ -126,3 +134,22 @@ def test_json_columns_written_by_datasets_are_decoded(load, write):
 def test_broken_files_are_refused_with_the_cause(load, write, name, content, message):
     with pytest.raises(DataError, match=message):
         load(write(name, content))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prompt,answer\n1+1,2\nanswer,prompt\n4,2+2\n", "lines 1 and 3 both look like the header"),
+        ("Prompt, answer pairs\nprompt,answer\n1+1,2\n", "lines 1 and 2 both look like the header"),
+        ("prompt,Answer,ANSWER\n1+1,2,3\n", "line 2: the columns 'Answer' and 'ANSWER' could both be"),
+    ],
+)
+def test_an_ambiguous_header_is_refused(load, write, text, message):
+    with pytest.raises(DataError, match=message):
+        load(write("rows.csv", text))
+
+
+def test_a_prompt_that_is_other_json_stays_text(load, write):
+    texts = ['{"role": "admin", "name": "Al"}', '{"role": "x"} Who is it?']
+    prompts = load(write("rows.jsonl", [{"prompt": text, "answer": "1"} for text in texts]))
+    assert [prompt.messages[0]["content"] for prompt in prompts] == texts

@@ -13,12 +13,18 @@ class RowError(Exception):
     """A fault in one row. The caller knows where the row came from, and adds that."""
 
 
+def fold(name: str) -> str:
+    return name.removeprefix("\ufeff").strip().casefold()
+
+
 def find_column(names: Collection[str], wanted: str) -> str | None:
     """The column of exactly this name, else the one that differs only in case and surrounding space."""
     if wanted in names:
         return wanted
-    matches = [name for name in names if name.strip().casefold() == wanted.casefold()]
-    return matches[0] if len(matches) == 1 else None
+    matches = [name for name in names if fold(name) == fold(wanted)]
+    if len(matches) > 1:
+        raise RowError(f"the columns {matches[0]!r} and {matches[1]!r} could both be {wanted!r}. Rename one.")
+    return matches[0] if matches else None
 
 
 def find_path(names: Collection[str], key: str) -> ColumnPath | None:

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verl_like.data.columns import Row, find_column
+from verl_like.data.columns import Row, find_column, fold
 from verl_like.errors import DataError
 
 NumberedRows = Iterator[tuple[int, Row]]
@@ -122,15 +122,23 @@ def read_csv(path: Path, prompt_key: str) -> NumberedRows:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise DataError(f"{path} line {header_line}: two columns are named {repeated[0]!r}. Rename one.")
     row: Row = {}
+    folded_names = list(map(fold, names))
     for number, cells in records:
         if len(cells) != len(names):
             raise DataError(
                 f"{path} line {number}: {len(cells)} cells, but the header on line {header_line} has {len(names)}. "
                 f"Give each row one cell a column, and put double quotes around text that contains {separator!r}."
             )
-        if cells != header:  # Files joined end to end repeat their header.
-            row = {name: cell.rstrip(" ") for name, cell in zip(names, cells, strict=True) if name}
-            yield number, row
+        if (folded := list(map(fold, cells))) == folded_names:  # files joined end to end repeat their header
+            continue
+        is_under_a_title = not row and (fold(prompt_key),) * 2 in zip(folded, folded_names, strict=True)
+        if is_under_a_title or (folded[0] in folded_names and sorted(folded) == sorted(folded_names)):
+            raise DataError(
+                f"{path} lines {header_line} and {number} both look like the header, and differ. Keep one, and put "
+                "all rows in its order."
+            )
+        row = {name: cell.rstrip(" ") for name, cell in zip(names, cells, strict=True) if name}
+        yield number, row
     if (last_prompt := row.get(find_column(row, prompt_key) or "", "")).rstrip(":").lower() in _TOTALS:
         raise DataError(
             f"{path} line {number}: the last row, {last_prompt!r}, looks like a line of totals. "
@@ -145,7 +153,7 @@ def _find_header(lines: list[str], prompt_key: str, usual_separator: str) -> tup
         for separator in usual_separator + _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             if names := [cell for cell in cells if cell.strip()]:
-                rank = (find_column(names, prompt_key) is not None, len(names) > 1, -index, len(names))
+                rank = (fold(prompt_key) in map(fold, names), len(names) > 1, -index, len(names))
                 candidates.append((rank, (index, separator)))
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else (0, usual_separator)
 
@@ -171,7 +179,7 @@ def _read_lines(path: Path) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
             if len(line) > MAX_ROW_CHARACTERS:
                 raise DataError(f"{path} line {number}: {ROW_TOO_LARGE}")
-            yield line
+            yield line.removeprefix("\ufeff")  # each of several joined files has its mark
 
 
 @contextmanager

@@ -15,12 +15,15 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipyth
 _MESSAGES_AS_TEXT = re.compile(
     r"""\s*\[\s*\{.*?["'](role["']\s*:|from["']\s*:\s*["']human)""", re.DOTALL | re.IGNORECASE
 )
+_WRAPPED_MESSAGES = re.compile(r"""\s*(\{\s*"(role|content|messages)"|"\[\s*\{\s*\\")""")
 
 
 def read_messages(prompt: Any) -> list[Message]:
     """Fresh messages with text content. The last one is the model's to answer."""
     if is_blank(prompt) or prompt == []:
         raise RowError("the prompt is empty. Fill it in or remove the row.")
+    if isinstance(prompt, str) and _WRAPPED_MESSAGES.match(prompt):
+        prompt = _unwrapped(prompt)
     if isinstance(prompt, str):
         if not _MESSAGES_AS_TEXT.match(prompt):
             return [{"role": "user", "content": prompt}]
@@ -40,6 +43,17 @@ def read_messages(prompt: Any) -> list[Message]:
     if messages[-1]["role"] == "assistant":
         raise RowError("the prompt ends with an assistant message, so it is answered already. Remove that message.")
     return messages
+
+
+def _unwrapped(text: str) -> Any:
+    """JSON of one message, of an object around the messages, or of their JSON. Other text stays as it is."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    if isinstance(value, str):
+        return value if _MESSAGES_AS_TEXT.match(value) else text
+    return [value] if value.keys() == {"role", "content"} else value["messages"] if [*value] == ["messages"] else text
 
 
 def last_user_message(messages: list[Message]) -> Message:

@@ -15,6 +15,7 @@ from verl_like.data.columns import (
     as_object,
     find_column,
     find_path,
+    fold,
     is_blank,
     offer,
     preview,
@@ -26,6 +27,7 @@ from verl_like.data.messages import Message, last_user_message, read_messages
 from verl_like.data.sources import Source
 from verl_like.errors import DataError
 
+_MAX_LAYOUTS = 256
 _VERL_TRUTH = ("reward_model", "ground_truth")
 _DEFAULT_ANSWER_KEYS = (".".join(_VERL_TRUTH), "answer")
 _MEDIA_COLUMNS = ("images", "image", "videos")
@@ -51,6 +53,8 @@ def read_examples(source: Source, config: DataConfig) -> Iterator[tuple[int, Exa
                 raise RowError(f"a row must be an object with named columns, but this is {preview(row)}.")
             names = tuple(row)
             if names not in layouts:
+                if len(layouts) > _MAX_LAYOUTS:
+                    layouts.popitem()
                 layouts[names] = _Layout(names, config, source, number)
                 _check_same_inputs(next(iter(layouts.values())), layouts[names])
             yield number, layouts[names].read(row)
@@ -81,7 +85,7 @@ class _Layout:
 
         paths = [self._prompt, self._data_source, self._images, *self._truths[:1]]
         # A nested column has more in it than the field that was taken, so it stays.
-        taken = {path[0] for path in paths if path and (len(path) == 1 or path == _VERL_TRUTH)}
+        taken = {path[0] for path in paths if path and (len(path) == 1 or _is_verls(path))}
         self._others = [name for name in names if name not in {*taken, *self._media, self._extra_info}]
 
     @property
@@ -128,13 +132,17 @@ class _Layout:
         for path in self._truths:
             truth = value_at(row, path)
             # Rewards written for verl get the value as it is stored, even the "" of rows that need no truth.
-            if path == _VERL_TRUTH and (isinstance(truth, str) or not is_blank(truth)):
+            if _is_verls(path) and (isinstance(truth, str) or not is_blank(truth)):
                 return truth
             if not is_blank(truth):
                 return str(truth) if isinstance(truth, _SPELLED_TYPES) and not isinstance(truth, bool) else truth
         if self._truths:
             raise RowError(f"the answer ({'.'.join(self._truths[0])!r}) is empty. Fill it in or remove the row.")
         return None
+
+
+def _is_verls(path: ColumnPath) -> bool:
+    return (fold(path[0]), *path[1:]) == _VERL_TRUTH
 
 
 def _template_fields(template: str | None, names: tuple[str, ...], prompt: ColumnPath) -> dict[str, ColumnPath]:
