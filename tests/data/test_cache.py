@@ -83,12 +83,15 @@ def test_small_sets_and_templates_with_a_date_are_not_kept(load, write, folder):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("size", [0, 200, -1])
-def test_an_entry_that_was_cut_short_is_made_again(load, folder, size):
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data.replace(b'["19"', b'["91"')]
+)
+def test_a_damaged_entry_is_made_again(load, folder, damage):
     expected = contents(load("a.parquet"))
     [entry] = folder.iterdir()
     whole = entry.read_bytes()
-    entry.write_bytes(whole[:size])
+    assert damage(whole) != whole
+    entry.write_bytes(damage(whole))
     assert contents(load("a.parquet")) == expected and entry.read_bytes() == whole
 
 

@@ -21,6 +21,8 @@ SAVED_FORMS = {
     "clean.csv": CSV,
     "windows.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
     "blank_rows.csv": "\n" + CSV.replace("007\n", "007\n\n,\n"),
+    "blank_rows.parquet": [ROWS[0], {"prompt": None, "answer": None}, ROWS[1], {"prompt": "", "answer": " "}],
+    "blank_rows.jsonl": "{}\n" + JSONL + '{"prompt": NaN, "answer": null}\n',
     "semicolons.csv": 'prompt;answer\n"One, two; three?";007\n"Say\n""hi""";NA\n',
     "tabs.tsv": 'prompt\tanswer\nOne, two; three?\t007\n"Say\n""hi"""\tNA\n',
     "padded.csv": CSV.replace(",007", ", 007 "),

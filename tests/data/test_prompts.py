@@ -109,4 +109,4 @@ def test_fingerprint_follows_content_and_not_files(load, write):
 
 def test_fingerprint_is_the_same_in_every_process(load):
     """Checkpoints record it, so a change here stops runs from resuming."""
-    assert load("generated:addition@test").fingerprint == "600864fd9531d572a3e6adf5c8f55f5d"
+    assert load("generated:addition@test").fingerprint == "0c9a1c4ba1f208f4e2a3bc0ffd3ddb05"

@@ -1,4 +1,4 @@
-"""Large sets of prompts, kept between runs. An entry is named for a hash of all that went into it."""
+"""Large sets of prompts, kept between runs. An entry is named for a hash of its inputs, and one of its bytes."""
 
 import contextlib
 import importlib.metadata
@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from verl_like.config.schema.data import DataConfig
 from verl_like.data.sources import Source
 from verl_like.data.store import Store
+from verl_like.storage import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -44,7 +45,7 @@ class CacheEntry:
     def __init__(
         self, sources: Sequence[Source], config: DataConfig, tokenizer: "PreTrainedTokenizerBase", other_inputs: object
     ) -> None:
-        self._path: Path | None = None
+        self._key: str | None = None
         self._files = [file for source in sources for file in source.files]
         settings = config.model_dump(exclude=_IRRELEVANT)
         if (
@@ -55,64 +56,51 @@ class CacheEntry:
             and not _CHANGING_TEMPLATE.search(f"{tokenizer.chat_template}{settings}")
         ):
             with contextlib.suppress(OSError):  # The readers say what is wrong with a file.
-                self._contents = _hash_files(self._files)
+                self._contents = list(map(digest, self._files))
                 names = [(source.location, source.data_source, len(source.files)) for source in sources]
                 inputs = self._contents, names, settings, other_inputs, _describe(tokenizer), _code_version()
-                self._path = _folder() / f"{xxhash.xxh3_128_hexdigest(ascii(inputs).encode())}.prompts"
+                self._key = xxhash.xxh3_128_hexdigest(ascii(inputs).encode())
 
     def read(self) -> Tables | None:
-        if self._path is None:
-            return None
-        with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
-            file = stack.enter_context(self._path.open("rb"))
-            rows, conversations, (num_dropped, size) = (np.lib.format.read_array(file) for _ in range(3))
-            if (store := Store(file)).size == size:
-                stack.pop_all()
-                with contextlib.suppress(OSError):
-                    os.utime(self._path)  # The entries used longest ago go first.
-                return Tables(rows, conversations, int(num_dropped), store)
+        for path in _folder().glob(f"{self._key}-*.prompts") if self._key else ():
+            with contextlib.suppress(OSError):
+                if path.name == self._name_for(path):  # or else it is damaged
+                    file = path.open("rb")
+                    rows, conversations, num_dropped = (np.lib.format.read_array(file) for _ in range(3))
+                    with contextlib.suppress(OSError):
+                        os.utime(path)  # The entries used longest ago go first.
+                    return Tables(rows, conversations, int(num_dropped), Store(file))
         return None
 
     def write(self, tables: Tables) -> None:
-        if self._path is None:
-            return
-        folder = self._path.parent
+        folder = _folder()
         try:
-            if _hash_files(self._files) != self._contents:  # edited while it was read
+            if self._key is None or list(map(digest, self._files)) != self._contents:  # edited while it was read
                 return
             folder.mkdir(parents=True, exist_ok=True)
             for old in sorted(folder.glob("*.prompts"), key=os.path.getmtime, reverse=True)[_MAX_ENTRIES - 1 :]:
                 old.unlink(missing_ok=True)
             # The same suffix, so that what a killed run leaves is removed in its turn.
-            handle, partial = tempfile.mkstemp(".partial.prompts", dir=folder)
+            handle, name = tempfile.mkstemp(".partial.prompts", dir=folder)
+            partial = Path(name)
             try:
                 with os.fdopen(handle, "wb") as file:
-                    for array in (tables.rows, tables.conversations, [tables.num_dropped, tables.store.size]):
+                    for array in (tables.rows, tables.conversations, tables.num_dropped):
                         np.save(file, array, allow_pickle=False)
                     tables.store.copy_to(file)
-                    file.flush()
-                    os.fsync(handle)
-                Path(partial).replace(self._path)
+                partial.replace(folder / self._name_for(partial))
             finally:
-                Path(partial).unlink(missing_ok=True)
+                partial.unlink(missing_ok=True)
         except OSError as error:
             logger.warning("The prompts are not kept for the next run: %s. Set VERL_LIKE_CACHE to a folder.", error)
+
+    def _name_for(self, file: Path) -> str:
+        return f"{self._key}-{digest(file)}.prompts"
 
 
 def _folder() -> Path:
     usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/verl_like"
     return Path(os.path.expanduser(os.environ.get("VERL_LIKE_CACHE") or usual))  # noqa: PTH111 (there may be no home)
-
-
-def _hash_files(paths: Iterable[Path]) -> list[str]:
-    digests = []
-    for path in paths:
-        digest = xxhash.xxh3_128()
-        with path.open("rb") as file:
-            while chunk := file.read(2**20):
-                digest.update(chunk)
-        digests.append(digest.hexdigest())
-    return digests
 
 
 def _describe(tokenizer: Any) -> object:
@@ -122,4 +110,4 @@ def _describe(tokenizer: Any) -> object:
 
 def _code_version() -> object:
     libraries = map(importlib.metadata.version, ("transformers", "tokenizers", "jinja2", "pyarrow"))
-    return _hash_files(sorted(Path(__file__).parent.glob("*.py"))), *libraries
+    return *map(digest, sorted(Path(__file__).parent.glob("*.py"))), *libraries

@@ -59,7 +59,8 @@ def read_examples(source: Source, config: DataConfig) -> Iterator[tuple[int, Exa
                 _check_same_inputs(next(iter(layouts.values())), layouts[names])
             yield number, layouts[names].read(row)
         except RowError as error:
-            raise DataError(f"{source.location} {number}: {error}") from None
+            if not (isinstance(row, dict) and all(map(is_blank, row.values()))):  # such as a spreadsheet's blank row
+                raise DataError(f"{source.location} {number}: {error}") from None
 
 
 class _Layout:

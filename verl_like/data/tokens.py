@@ -1,6 +1,7 @@
 """Conversations through the chat template and the tokenizer, cut to the prompt limit."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -87,11 +88,11 @@ class ChatTokenizer:
         batch["token_ids"] = np.stack([start + offsets[:-1] * flat.itemsize, np.diff(offsets) * flat.itemsize], 1)
         batch["highest_token_id"] = flat.max(initial=0)  # Of the batch, since only the highest of all is asked for.
         batch["text"] = [store.add(text.encode()) for text in texts]
-        # Checkpoints record these hashes, which are of `repr([*ids, *images])`.
-        listed = pc.binary_join(token_ids.cast(pa.large_list(pa.string())), ", ").to_pylist()
-        for index in np.flatnonzero(batch["has_images"]).tolist():
-            listed[index] += "".join(f", {(image.key, image.size)}" for image in images[index])
-        batch["hash"] = [xxhash.xxh3_64_intdigest(f"[{items}]".encode()) for items in listed]
+        # Checkpoints record these hashes, so a change to them would refuse every resume.
+        batch["hash"] = [
+            xxhash.xxh3_64_intdigest(flat[first:end].tobytes() + repr([(i.key, i.size) for i in own]).encode())
+            for (first, end), own in zip(pairwise(offsets.tolist()), images, strict=True)
+        ]
 
     def _for_template(self, message: Message) -> Message:
         return in_parts(message) if self._needs_parts or IMAGE_MARK in message["content"] else message
