@@ -26,10 +26,11 @@ from verl_like.cluster.executors import open_executor
 from verl_like.config.load import load_config
 from verl_like.controller.consumer import Consumer
 from verl_like.controller.metrics import Stopwatch
-from verl_like.job import describe, prepare_job
+from verl_like.job import prepare_job
 from verl_like.rollout.engines.base import Request, Sampling
 from verl_like.rollout.episodes import GroupTask
 from verl_like.rollout.user_code import UserCode, UserPools
+from verl_like.tracking.plan import describe
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

@@ -113,7 +113,7 @@ def test_at_full_size_it_fits_its_hardware(name, tiny_model, tmp_path):
     trainer, rollout = config.trainer, config.rollout
     engines = len(rollout.servers) or rollout.n_gpus_per_node or 0
     layout = Layout(find_device(config), trainer.nnodes, trainer.n_gpus_per_node, engines)
-    measured = job._model_shape(job.read_model_files(config.model), config, has_images=shape.family == "qwen2_5_vl")
+    measured = job.model_shape(job.read_model_files(config.model), config, has_images=shape.family == "qwen2_5_vl")
     plan = job.plan_memory(config, measured, layout, config.data.max_prompt_length)
     assert measured.num_parameters == pytest.approx(shape.billions * 1e9, rel=0.01)
     assert plan.peak_bytes < layout.device.memory_bytes

@@ -23,7 +23,7 @@ from verl_like.config.load import load_config
 from verl_like.config.plan import GIB
 from verl_like.config.schema import Config
 from verl_like.config.schema.target import TargetConfig
-from verl_like.errors import RunError
+from verl_like.errors import RunError, command
 from verl_like.rollout.engines.servers.installs import interpreter
 
 TIMEOUT_S = 180
@@ -48,16 +48,13 @@ for found in importlib.metadata.distributions(name=sys.argv[1]):
 """
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+@command
+def main(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="python -m verl_like.doctor", description="Check this machine.")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as hardware=rocm or rollout.python=...")
     parser.add_argument("--config-dir", help="a folder with your own hardware/<name>.yaml")
     arguments = parser.parse_intermixed_args(argv)
-    try:
-        config = hardware.with_detected_target(load_config(arguments.overrides, config_dir=arguments.config_dir))
-    except RunError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
+    config = hardware.with_detected_target(load_config(arguments.overrides, config_dir=arguments.config_dir))
     hardware.set_environment(config.target)
     failures = 0
     for name, check in _checks():
@@ -175,8 +172,8 @@ def _all_reduce(target: TargetConfig, rendezvous: collectives.Rendezvous, rank: 
 def check_back_end(name: str, config: Config) -> str | None:
     """In a process of its own, since a build for another PyTorch may crash."""
     python = interpreter(config.rollout) if name in _ENGINE_SIDE else sys.executable
-    command = [python, "-c", _IMPORT_IF_INSTALLED, name, BACK_ENDS[name]]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
+    importing = [python, "-c", _IMPORT_IF_INSTALLED, name, BACK_ENDS[name]]
+    result = subprocess.run(importing, capture_output=True, text=True, timeout=TIMEOUT_S)
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.returncode}"
         apart = ", or give it an environment of its own with rollout.python" * (name in _ENGINE_SIDE)

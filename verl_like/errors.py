@@ -1,5 +1,10 @@
 """Failures that a user can act on. The command line prints their message and no traceback."""
 
+import functools
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
 
 class RunError(Exception):
     """The run cannot go on. The message gives the cause and the fix."""
@@ -43,3 +48,22 @@ class Interrupted(RunError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def command(main: Callable[[Sequence[str] | None], int | None]) -> Callable[..., int]:
+    """Makes `main` return an exit status, whatever stops it."""
+
+    @functools.wraps(main)
+    def exit_status(argv: Sequence[str] | None = None) -> int:
+        try:
+            return main(argv) or 0
+        except Interrupted as error:
+            print(error, file=sys.stderr)
+            return 128 + error.signal_number
+        except RunError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+
+    return exit_status

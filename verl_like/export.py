@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from verl_like.errors import RunError
+from verl_like.errors import command
 
 
 def export_checkpoint(
@@ -22,7 +22,8 @@ def export_checkpoint(
     return write_checked(str(checkpoint), str(out), overrides, merge_lora)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+@command
+def main(argv: Sequence[str] | None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m verl_like.export",
         description="Write a checkpoint as a Hugging Face folder, and check its logits against the learner's.",
@@ -34,15 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = parser.parse_intermixed_args(argv)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        gap = export_checkpoint(given.checkpoint, given.out, *given.overrides, merge_lora=given.merge_lora)
-    except RunError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    gap = export_checkpoint(given.checkpoint, given.out, *given.overrides, merge_lora=given.merge_lora)
     print(f"Wrote {given.out}. Its logits match the learner's, with a relative error of {gap:.1e}.")
-    return 0
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """python -m verl_like.main_ppo key=value ..."""
 
 import argparse
-import signal
 import sys
 from collections.abc import Sequence
 
@@ -9,35 +8,27 @@ from verl_like.config.checks import check_inputs_named
 from verl_like.config.load import DEFAULT_CONFIG_NAME, expand_sweeps, load_config
 from verl_like.config.render import to_yaml
 from verl_like.config.schema import Config
-from verl_like.errors import Interrupted, RunError
+from verl_like.config.schema.trainer import OUTPUT_FOLDERS
+from verl_like.errors import command
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+@command
+def main(argv: Sequence[str] | None) -> None:
     arguments = _parser().parse_intermixed_args(argv)
-    try:
-        jobs = expand_sweeps(arguments.overrides) if arguments.multirun else [arguments.overrides]
-        configs = [load_config(job, config_name=arguments.config_name, config_dir=arguments.config_dir) for job in jobs]
-        if arguments.multirun:
-            configs = [_in_subfolders(config, str(number)) for number, config in enumerate(configs)]
-        if arguments.cfg:
-            pages = ("".join(f"# {note}\n" for note in config.origin.notes) + to_yaml(config) for config in configs)
-            print("---\n".join(pages), end="")
-            return 0
-        for config in configs:
-            check_inputs_named(config)
-        from verl_like.run import run  # PyTorch takes seconds to import, and a mistyped key should not wait for it
+    jobs = expand_sweeps(arguments.overrides) if arguments.multirun else [arguments.overrides]
+    configs = [load_config(job, config_name=arguments.config_name, config_dir=arguments.config_dir) for job in jobs]
+    if arguments.multirun:
+        configs = [_in_subfolders(config, str(number)) for number, config in enumerate(configs)]
+    if arguments.cfg:
+        pages = ("".join(f"# {note}\n" for note in config.origin.notes) + to_yaml(config) for config in configs)
+        print("---\n".join(pages), end="")
+        return
+    for config in configs:
+        check_inputs_named(config)
+    from verl_like.run import run  # PyTorch takes seconds to import, and a mistyped key should not wait for it
 
-        for config in configs:
-            run(config)
-    except Interrupted as error:
-        print(error, file=sys.stderr)
-        return 128 + error.signal_number
-    except RunError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return 0
+    for config in configs:
+        run(config)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,9 +45,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _in_subfolders(config: Config, name: str) -> Config:
-    keys = ("default_local_dir", "default_hdfs_dir", "rollout_data_dir", "validation_data_dir")
-    folders = {key: f"{folder.rstrip('/')}/{name}" for key in keys if (folder := getattr(config.trainer, key))}
-    return config.model_copy(update={"trainer": config.trainer.model_copy(update=folders)})
+    folders = {key: f"{path.rstrip('/')}/{name}" for key in OUTPUT_FOLDERS if (path := getattr(config.trainer, key))}
+    return config.changed(trainer=config.trainer.changed(**folders))
 
 
 if __name__ == "__main__":

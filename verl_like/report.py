@@ -8,12 +8,13 @@ from pathlib import Path
 import yaml
 
 from verl_like.config.render import hide_secrets
-from verl_like.errors import RunError
+from verl_like.errors import RunError, command
 from verl_like.tracking.report.history import History, read_history
 from verl_like.tracking.report.page import METRICS, PAGE, RunNotes, flatten, read_notes, run_name, write_page
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+@command
+def main(argv: Sequence[str] | None) -> None:
     parser = argparse.ArgumentParser("python -m verl_like.report", description="Show a run, or compare several.")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder")
     parser.add_argument("--output", "-o", type=Path, help="by default comparison.html, or one run's own report.html")
@@ -28,11 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if output.name == PAGE and output.with_name(METRICS).exists() and folders != [output.parent.resolve()]:
             raise RunError(f"{output} holds the only copy of that run's samples. Choose another --output.")
         write_page(output, [(name, _history(run), _notes(run)) for name, run in zip(names, folders, strict=True)])
-    except (RunError, OSError, yaml.YAMLError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
+    except (OSError, yaml.YAMLError) as error:
+        raise RunError(str(error)) from error
     print(output)
-    return 0
 
 
 def _run_folder(run: str) -> Path:

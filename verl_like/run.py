@@ -22,9 +22,10 @@ from verl_like.controller.run_folder import RunFolder
 from verl_like.controller.signals import StopRequest
 from verl_like.controller.supervisor import Supervisor
 from verl_like.errors import RunError
-from verl_like.job import describe, prepare_job
+from verl_like.job import prepare_job
 from verl_like.rollout.user_code import UserCode, UserPools
 from verl_like.tracking.console import Console
+from verl_like.tracking.plan import describe
 from verl_like.tracking.trackers import check_trackers_installed
 
 logger = logging.getLogger(__name__)

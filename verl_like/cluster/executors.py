@@ -12,6 +12,7 @@ from verl_like.cluster.stock import StockExecutor
 from verl_like.config.checks import needs_process_group
 from verl_like.config.plan import Layout
 from verl_like.config.schema import Config
+from verl_like.config.schema.trainer import OUTPUT_FOLDERS
 from verl_like.controller.workers import Executor
 from verl_like.errors import ConfigError
 from verl_like.rollout.user_code import UserCode, UserPools
@@ -53,7 +54,7 @@ def with_lasting_outputs(config: Config) -> Config:
     """A Ray job runs in a copy of its working folder, which is deleted, and is a new one after any edit."""
     if "working_dir_files" not in Path.cwd().parts:
         return config
-    keys = ("default_local_dir", "default_hdfs_dir", "rollout_data_dir", "validation_data_dir", "resume_from_path")
+    keys = (*OUTPUT_FOLDERS, "resume_from_path")
     paths = {key: path for key in keys if (path := getattr(config.trainer, key)) and "://" not in path}
     moved = {key: str(Path(JOB_OUTPUTS).expanduser() / Path(path).expanduser()) for key, path in paths.items()}
-    return config.model_copy(update={"trainer": config.trainer.model_copy(update=moved)})
+    return config.changed(trainer=config.trainer.changed(**moved))

@@ -4,10 +4,8 @@ import itertools
 import json
 import logging
 from pathlib import Path
-from typing import Any, TypeVar
 
 from verl_like.config.schema import Config
-from verl_like.config.schema.base import Section
 from verl_like.config.schema.model import ModelConfig
 from verl_like.controller.checkpoints import Checkpoint, explain_reading, find_checkpoint, latest_checkpoint
 from verl_like.controller.resume import model_identity
@@ -17,7 +15,6 @@ from verl_like.models.files import explain_loading, read_model_files
 from verl_like.storage import as_path
 
 logger = logging.getLogger(__name__)
-S = TypeVar("S", bound=Section)
 ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "target_modules", "exclude_modules")
 
 
@@ -37,10 +34,10 @@ def plan_evaluation(config: Config) -> tuple[Config, Checkpoint | None]:
     if sampling.n > 1 and not (sampling.do_sample or sampling.temperature):
         logger.warning("Greedy responses are all alike, so pass@k is the mean. Set rollout.val_kwargs.temperature.")
     start = {"resume_mode": "resume_path" if checkpoint else "disable", "resume_from_path": source}
-    trainer = _changed(config.trainer, **start, **_own_folders(config), default_hdfs_dir=None, rollout_data_dir=None)
+    trainer = config.trainer.changed(**start, **_own_folders(config), default_hdfs_dir=None, rollout_data_dir=None)
     # Engines are sized by these two.
-    data, rollout = _changed(config.data, train_batch_size=1), _changed(config.rollout, n=config.rollout.val_kwargs.n)
-    return _changed(config, trainer=trainer, data=data, rollout=rollout), checkpoint
+    data, rollout = config.data.changed(train_batch_size=1), config.rollout.changed(n=config.rollout.val_kwargs.n)
+    return config.changed(trainer=trainer, data=data, rollout=rollout), checkpoint
 
 
 def with_model_of(checkpoint: Checkpoint, config: Config) -> Config:
@@ -64,8 +61,8 @@ def with_model_of(checkpoint: Checkpoint, config: Config) -> Config:
         if "path" not in given or was_folder == Path(model.path).expanduser().is_dir():
             raise ConfigError(f"{problem} Set model.path to the model that the run started from.")
         logger.warning("%s Weights that it did not train come from there.", problem)
-    actor = _changed(config.actor, freeze_vision_tower=checkpoint.state.identity["actor.freeze_vision_tower"])
-    return _changed(config, model=model, actor=actor)
+    actor = config.actor.changed(freeze_vision_tower=checkpoint.state.identity["actor.freeze_vision_tower"])
+    return config.changed(model=model, actor=actor)
 
 
 def _latest_of_run(config: Config) -> Checkpoint | None:
@@ -90,7 +87,7 @@ def _with_base_of_adapter(config: Config) -> Config:
         raise ConfigError(f"The adapter {folder} names no base. Give it as model.lora_adapter_path, with model.path.")
     chat = model.custom_chat_template or (template.read_text(encoding="utf-8") if template.exists() else None)
     changes = {"lora_adapter_path": str(folder), "override_config": overrides, "custom_chat_template": chat}
-    return _changed(config, model=_changed(model, path=base, **changes))
+    return config.changed(model=model.changed(path=base, **changes))
 
 
 def _own_folders(config: Config) -> dict[str, str | None]:
@@ -102,7 +99,3 @@ def _own_folders(config: Config) -> dict[str, str | None]:
         dumps = str(folder / "responses")
         logger.info("trainer.validation_data_dir has earlier responses, so these go to %s.", dumps)
     return {"default_local_dir": str(folder), "validation_data_dir": dumps}
-
-
-def _changed(section: S, **changes: Any) -> S:
-    return section.model_copy(update=changes)

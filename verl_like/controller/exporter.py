@@ -16,13 +16,14 @@ from verl_like.config.plan import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.controller.checkpoints import Checkpoint, find_checkpoint
 from verl_like.controller.evaluation import with_model_of
+from verl_like.controller.run_folder import finish_model_folder
 from verl_like.errors import CheckpointError, ConfigError
 from verl_like.learner.learner import Learner
 from verl_like.models.files import ModelFiles, explain_loading, read_model_files
 from verl_like.models.loading import auto_class
 from verl_like.models.vision import tower_of
 from verl_like.records import Family
-from verl_like.storage import Folder, flush
+from verl_like.storage import Folder
 
 PROBE = "Tom has 12 apples, gives 5 away and buys 30. How many has he now?"
 # Both sides compute in float32, so only the order of sums differs.
@@ -46,9 +47,7 @@ def write_checked(source: str, out: str, overrides: Sequence[str], merge_lora: b
             expected = _write(partial, checkpoint, config, files, tokens, merge_lora)
             gc.collect()  # the learner, before a second model loads
             gap = _check(_load_stock(partial, files, config.model.trust_remote_code), tokens, *expected)
-            (partial / "step.txt").write_text(str(checkpoint.state.step))
-            for file in partial.iterdir():
-                flush(file)
+            finish_model_folder(partial, checkpoint.state.step)
             partial.rename(folder)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot export {checkpoint.folder} to {out}: {error}") from error

@@ -31,7 +31,7 @@ from verl_like.tracking.report.page import METRICS, PAGE
 
 logger = logging.getLogger(__name__)
 
-RUN_ID = "run_id.txt"
+RUN_ID, STEP = "run_id.txt", "step.txt"
 
 
 class RunFolder:
@@ -139,9 +139,7 @@ class RunFolder:
             shutil.rmtree(partial, ignore_errors=True)
             raise CheckpointError(f"Cannot write {self.final}: {error}. The last checkpoint is whole.") from error
         (partial / UNFINISHED).unlink()
-        (partial / "step.txt").write_text(str(step))
-        for file in partial.iterdir():
-            flush(file)
+        finish_model_folder(partial, step)
         for root in {self.path, self.checkpoints}:
             if (root / "final").exists():
                 self._set_aside(root / "final", root=root)
@@ -155,7 +153,7 @@ class RunFolder:
         return self._final_step() == step
 
     def _final_step(self) -> int:
-        marker = self.final / "step.txt"
+        marker = self.final / STEP
         return int(marker.read_text()) if marker.exists() else -1
 
     def _rewind_metrics(self, last_kept: int) -> None:
@@ -187,6 +185,13 @@ class RunFolder:
 
     def _set_aside(self, path: AnyPath, root: AnyPath = None, subfolder: str = "") -> None:
         move(path, self._aside_in(root or self.path) / subfolder / path.name)
+
+
+def finish_model_folder(folder: Path, step: int) -> None:
+    """Call it before the folder gets its real name."""
+    (folder / STEP).write_text(str(step))
+    for file in folder.iterdir():
+        flush(file)
 
 
 def _line(metrics: Metrics) -> str:

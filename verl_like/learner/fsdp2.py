@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from verl_like.config.plan import MemoryPlan
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
-from verl_like.learner.policy import ScoredStates, Shard, SpreadOverRanks, stored_dtype
+from verl_like.learner.policy import ScoredStates, Shard, SpreadOverRanks, stored_dtype, whole_forward
 from verl_like.learner.ulysses import join_split, split_forward
 from verl_like.models.files import ModelFiles
 from verl_like.models.language_model import LanguageModel
@@ -77,8 +77,7 @@ class ShardedPolicy(SpreadOverRanks):
     def forward(self, pack: Pack) -> ScoredStates:
         if self._meshes.sequence is not None:
             return split_forward(self.model, pack, self._meshes.sequence)
-        hidden_states = self.model.packed_hidden_states(pack.token_ids, pack.positions, pack.families, pack.images)
-        return ScoredStates(hidden_states.index_select(0, pack.scored), slice(None))
+        return whole_forward(self.model, pack)
 
     def join(self, values: Tensor, states: ScoredStates, pack: Pack) -> Tensor:
         return join_split(values, states, pack, self._meshes.sequence)

@@ -111,8 +111,7 @@ class WholePolicy:
         self.model = LanguageModel(module, dtype, config.data.max_length, vision=vision_of(module, files, config))
 
     def forward(self, pack: Pack) -> ScoredStates:
-        hidden_states = self.model.packed_hidden_states(pack.token_ids, pack.positions, pack.families, pack.images)
-        return ScoredStates(hidden_states.index_select(0, pack.scored), slice(None))
+        return whole_forward(self.model, pack)
 
     def join(self, values: Tensor, states: ScoredStates, pack: Pack) -> Tensor:
         return values
@@ -137,6 +136,11 @@ class WholePolicy:
 
     def most_on_any_rank(self, count: int) -> int:
         return count
+
+
+def whole_forward(model: LanguageModel, pack: Pack) -> ScoredStates:
+    hidden_states = model.packed_hidden_states(pack.token_ids, pack.positions, pack.families, pack.images)
+    return ScoredStates(hidden_states.index_select(0, pack.scored), slice(None))
 
 
 def stored_dtype(config: Config, dtype: torch.dtype, trains: bool) -> torch.dtype:

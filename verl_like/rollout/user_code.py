@@ -55,8 +55,7 @@ class UserPools:
         if not (schemas := self.environments and self.environments.tool_schemas()):
             return config
         arguments = config.data.apply_chat_template_kwargs | {"tools": schemas}
-        data = config.data.model_copy(update={"apply_chat_template_kwargs": arguments})
-        return config.model_copy(update={"data": data})
+        return config.changed(data=config.data.changed(apply_chat_template_kwargs=arguments))
 
     def check_template(self, prompt: Prompt, files: ModelFiles, config: Config) -> None:
         if self.environments:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from verl_like.config.schema.base import OptionalCount, Section, as_list
 
 Logger = Literal["console", "wandb", "tensorboard", "trackio", "mlflow"]
+OUTPUT_FOLDERS = ("default_local_dir", "default_hdfs_dir", "rollout_data_dir", "validation_data_dir")
 
 
 class TrainerConfig(Section):
