@@ -68,7 +68,7 @@ class NoLaunch:
 @pytest.fixture
 def without_values(monkeypatch):
     def load_weights(files, settings, dtype, device):
-        return loading._auto_class(files).from_config(copy.deepcopy(files.config), dtype=dtype)
+        return loading.auto_class(files).from_config(copy.deepcopy(files.config), dtype=dtype)
 
     monkeypatch.setattr(policy, "load_weights", lambda *arguments: on_meta(load_weights, *arguments))
     monkeypatch.setattr(learner, "try_kernels", lambda *_: None)
