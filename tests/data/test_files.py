@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.rewards.pools import make_pool
+from verl_like.data import cache
 from verl_like.data.files import MAX_ROW_CHARACTERS
 from verl_like.errors import DataError
 
@@ -94,7 +95,8 @@ def test_total_is_a_prompt_before_the_last_row(load, write):
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.csv", "prompt\n"), ("a.jsonl", '{"prompt": "q"}\n')])
-def test_an_endless_line_is_refused_without_being_read(load, write, name, start):
+def test_an_endless_line_is_refused_without_being_read(load, write, name, start, monkeypatch):
+    monkeypatch.setattr(cache.CacheEntry, "_prefix", property(lambda _: pytest.fail("the whole file was hashed")))
     os.truncate(write(name, start), 100 * MAX_ROW_CHARACTERS)  # a hole, which takes no room
     with pytest.raises(DataError, match=f"^{name} line 2: the row is over the limit of 134,217,728 characters"):
         load(name)

@@ -1,6 +1,7 @@
-"""Large sets of prompts, kept between runs. An entry is named for a hash of its inputs, and one of its bytes."""
+"""Large sets of prompts, kept between runs. An entry is named for hashes of all that went into it, and of its bytes."""
 
 import contextlib
+import functools
 import importlib.metadata
 import logging
 import os
@@ -56,15 +57,15 @@ class CacheEntry:
             and not _CHANGING_TEMPLATE.search(f"{tokenizer.chat_template}{settings}")
         ):
             with contextlib.suppress(OSError):  # The readers say what is wrong with a file.
-                self._contents = list(map(digest, self._files))
+                self._stamps = list(map(_stamp, self._files))
                 names = [(source.location, source.data_source, len(source.files)) for source in sources]
-                inputs = self._contents, names, settings, other_inputs, _describe(tokenizer), _code_version()
-                self._key = xxhash.xxh3_128_hexdigest(ascii(inputs).encode())
+                sizes = [size for size, _ in self._stamps]
+                self._key = _hash((sizes, names, settings, other_inputs, _describe(tokenizer), _code_version()))
 
     def read(self) -> Tables | None:
-        for path in _folder().glob(f"{self._key}-*.prompts") if self._key else ():
-            with contextlib.suppress(OSError):
-                if path.name == self._name_for(path):  # or else it is damaged
+        with contextlib.suppress(OSError):
+            for path in _folder().glob(f"{self._key}-*.prompts") if self._key else ():
+                if path.name.startswith(self._prefix) and path.name == self._name_for(path):
                     file = path.open("rb")
                     rows, conversations, num_dropped = (np.lib.format.read_array(file) for _ in range(3))
                     with contextlib.suppress(OSError):
@@ -75,7 +76,8 @@ class CacheEntry:
     def write(self, tables: Tables) -> None:
         folder = _folder()
         try:
-            if self._key is None or list(map(digest, self._files)) != self._contents:  # edited while it was read
+            # The stamps come after the hash, so that they show an edit during that too.
+            if not (self._key and self._prefix and list(map(_stamp, self._files)) == self._stamps):
                 return
             folder.mkdir(parents=True, exist_ok=True)
             for old in sorted(folder.glob("*.prompts"), key=os.path.getmtime, reverse=True)[_MAX_ENTRIES - 1 :]:
@@ -94,8 +96,22 @@ class CacheEntry:
         except OSError as error:
             logger.warning("The prompts are not kept for the next run: %s. Set VERL_LIKE_CACHE to a folder.", error)
 
+    @functools.cached_property
+    def _prefix(self) -> str:
+        """This reads every file, so it waits until there is an entry to match or to write."""
+        return f"{self._key}-{_hash(list(map(digest, self._files)))}"
+
     def _name_for(self, file: Path) -> str:
-        return f"{self._key}-{digest(file)}.prompts"
+        return f"{self._prefix}-{digest(file)}.prompts"
+
+
+def _hash(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(value).encode())
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_ctime_ns
 
 
 def _folder() -> Path:
