@@ -6,7 +6,6 @@ python -m benchmarks.data [--rows 1791700] [--distinct 17917] [--format parquet]
 import argparse
 import csv
 import json
-import os
 import random
 import subprocess
 import sys
@@ -18,6 +17,8 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from benchmarks.features import ENVIRONMENT
 
 # Each run is a process of its own. Memory is read in it, since a child's `ru_maxrss` starts at its parent's.
 DRY_RUN = """
@@ -96,7 +97,7 @@ def main() -> None:
         print("| Run | Total | Library imports | Data | Model files, truths, plan | CPU time | Peak RSS |")
         print("|---" * 7 + "|")
         for name in ("First", "Second"):
-            run = subprocess.run(command, env=os.environ | {"VERL_LIKE_CACHE": folder}, capture_output=True, text=True)
+            run = subprocess.run(command, env=ENVIRONMENT | {"VERL_LIKE_CACHE": folder}, capture_output=True, text=True)
             if run.returncode:
                 sys.exit(run.stderr)
             print(f"| {name} | {run.stdout.splitlines()[-1]} |", flush=True)
