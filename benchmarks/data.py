@@ -24,8 +24,9 @@ from benchmarks.features import ENVIRONMENT
 DRY_RUN = """
 import sys, time
 start = time.perf_counter()
-import verl_like.run
-from verl_like import job, main_ppo
+from verl_like import main_ppo
+with main_ppo.uncollected():
+    from verl_like import job, run
 imported = time.perf_counter()
 load_prompts, loading = job.load_prompts, []
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pty
@@ -11,6 +12,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
+import verl_like
 from tests.runs import as_arguments, folder_of, metrics_of
 from verl_like.learner import policy
 from verl_like.main_ppo import main
@@ -147,3 +149,13 @@ def test_the_plan_hides_secrets(settings, caplog, tiny_model):
     prompt = {"data.system_prompt": "x://a:hunter2@b", "data.max_prompt_length": 60, "dry_run": True}
     assert main(as_arguments(settings | prompt)) == 0
     assert "x://<hidden>@b" in caplog.text
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_starting_a_run_leaves_the_garbage_collector_as_it_was(settings, is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        verl_like.train(settings, "dry_run=true")
+        assert gc.isenabled() == is_enabled and gc.get_freeze_count() == 0
+    finally:
+        gc.enable()

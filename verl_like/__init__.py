@@ -32,10 +32,12 @@ def train(
     # Imported late, because reward processes import this package too.
     from verl_like.config.checks import check_inputs_named
     from verl_like.config.load import load_config
+    from verl_like.garbage import uncollected
 
     config = load_config([*overrides, sections], config_name=config_name)
     check_inputs_named(config)
-    from verl_like.rollout.user_code import UserCode
-    from verl_like.run import run
+    with uncollected():
+        from verl_like.rollout.user_code import UserCode
+        from verl_like.run import run
 
     return run(config, UserCode(reward, tuple(tools), environment))

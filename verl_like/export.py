@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from verl_like.errors import command
+from verl_like.garbage import uncollected
 
 
 def export_checkpoint(
@@ -17,7 +18,8 @@ def export_checkpoint(
     `checkpoint` is a `global_step_N` folder or a run's folder, on a disk or at an fsspec URL. It knows its model, so
     `overrides` are only for what has changed, such as `model.path=...`. Failures raise `verl_like.errors.RunError`.
     """
-    from verl_like.controller.exporter import write_checked  # PyTorch takes seconds to import
+    with uncollected():  # PyTorch takes seconds to import
+        from verl_like.controller.exporter import write_checked
 
     return write_checked(str(checkpoint), str(out), overrides, merge_lora)
 

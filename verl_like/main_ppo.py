@@ -10,6 +10,7 @@ from verl_like.config.render import to_yaml
 from verl_like.config.schema import Config
 from verl_like.config.schema.trainer import OUTPUT_FOLDERS
 from verl_like.errors import command
+from verl_like.garbage import uncollected
 
 
 @command
@@ -25,7 +26,8 @@ def main(argv: Sequence[str] | None) -> None:
         return
     for config in configs:
         check_inputs_named(config)
-    from verl_like.run import run  # PyTorch takes seconds to import, and a mistyped key should not wait for it
+    with uncollected():  # PyTorch takes seconds to import, and a mistyped key should not wait for it
+        from verl_like.run import run
 
     for config in configs:
         run(config)

@@ -1,7 +1,5 @@
 """Loading a run's prompts: read and check every row, subsample, tokenise, apply the length limit."""
 
-import contextlib
-import gc
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +19,7 @@ from verl_like.data.sources import Source, open_source
 from verl_like.data.store import Store, to_json
 from verl_like.data.tokens import ChatTokenizer
 from verl_like.errors import DataError
+from verl_like.garbage import heap_set_aside
 from verl_like.records import Prompt
 
 if TYPE_CHECKING:
@@ -89,17 +88,7 @@ class PromptSet:
         return (self[index] for index in range(len(self)))
 
 
-@contextlib.contextmanager
-def _quick_collections() -> Iterator[None]:
-    """Batches of rows set off full garbage collections, and each would walk all of PyTorch's objects."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-@_quick_collections()
+@heap_set_aside()
 def load_prompts(
     files: Sequence[str],
     config: DataConfig,
