@@ -184,7 +184,7 @@ class TestOneServer:
         (stranger := tmp_path / "bucket/run-00000000-v1-0123456789abcdef").mkdir(parents=True)
         settings |= {"trainer.total_training_steps": 40}
         other = elsewhere(settings, "other") | {"trainer.seed": 1, "trainer.n_gpus_per_node": 2}
-        second = GuardedProcess(command(other), stdout=subprocess.DEVNULL)
+        second = GuardedProcess(command(other), dict(os.environ), stdout=subprocess.DEVNULL)
         try:
             wait_until(lambda: second.child.poll() is not None or (folder_of(other) / "metrics.jsonl").exists(), 300)
             train(settings)
@@ -241,7 +241,7 @@ class TestOneServer:
             "--addr=127.0.0.1:9000",
             "--auth-key=tester,only-for-tests",
         ]
-        s3 = GuardedProcess([*rclone, tmp_path / "s3"], stderr=subprocess.DEVNULL)
+        s3 = GuardedProcess([*rclone, tmp_path / "s3"], dict(os.environ), stderr=subprocess.DEVNULL)
         access = {
             "AWS_ACCESS_KEY_ID": "tester",
             "AWS_SECRET_ACCESS_KEY": "only-for-tests",

@@ -21,13 +21,20 @@ _GUARD = """exec 3<&0; (
 
 
 class GuardedProcess:
-    def __init__(self, command: Sequence[str], scratch: str = "", grace_s: int = 0, **options: Any) -> None:
-        """The folder `scratch` is removed with it. With `grace_s`, it is first asked to end."""
+    def __init__(
+        self, command: Sequence[str], env: dict[str, str], scratch: str = "", grace_s: int = 0, **options: Any
+    ) -> None:
+        """The folder `scratch` is removed with it. With `grace_s`, it is first asked to end.
+
+        It inherits no variables: that fails with "Bad address" if another thread sets one at the same moment.
+        """
         self._grace_s = grace_s
         # A session of its own keeps Ctrl-C away, and makes the child and its children one group to kill.
-        self.child = subprocess.Popen(command, start_new_session=True, **options)
+        self.child = subprocess.Popen(command, env=env, start_new_session=True, **options)
         guard = ["/bin/sh", "-c", _GUARD, str(self.child.pid), scratch, str(grace_s)]
-        self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        self._guard = subprocess.Popen(
+            guard, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
 
     def kill(self) -> str:
         """Kills the child and all that it started, and says how the child ended."""

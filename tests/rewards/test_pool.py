@@ -232,3 +232,13 @@ def test_nothing_outlives_the_parent_or_prints_a_traceback(ending, pytestconfig)
         os.killpg(parent.pid, ending)  # The whole group, as a terminal does.
         assert wait_until(lambda: all(map(is_dead, descendants)))
         assert parent.stderr.read() == ""
+
+
+def test_processes_start_while_the_caller_sets_variables(monkeypatch):
+    """As a run does, once it knows its hardware."""
+    for _ in range(5):
+        with make_pool(lambda solution_str: float(any("LATE_" in name for name in os.environ))) as pool:
+            for number in range(300):
+                monkeypatch.setenv(f"LATE_{number}", "1")
+            assert scores(pool, "reply") == [0]
+        monkeypatch.undo()

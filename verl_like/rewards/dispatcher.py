@@ -74,6 +74,7 @@ class Dispatcher:
         """The function's description, once a worker has loaded it."""
         self._title, self._has_state = spec.title, has_state
         self._setup = pickle.dumps((spec, timeout_s))
+        self._environment = dict(os.environ)  # The caller goes on to change it, while the thread starts processes.
         self._timeout_s = timeout_s
         self._startup_timeout_s = max(MIN_STARTUP_TIMEOUT_S, timeout_s)
         self._num_workers = num_workers
@@ -135,7 +136,7 @@ class Dispatcher:
             self.loaded.set_exception(self._failure)
 
     def _start_worker(self) -> None:
-        process = RewardProcess()
+        process = RewardProcess(self._environment)
         process.unsent += self._setup
         self._workers.append(_Worker(process, time.monotonic() + self._startup_timeout_s))
 

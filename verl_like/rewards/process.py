@@ -14,10 +14,11 @@ _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from verl_like.rewards.wor
 
 
 class RewardProcess:
-    def __init__(self) -> None:
+    def __init__(self, environment: dict[str, str]) -> None:
         self.results_fd, results_write_fd = os.pipe()
         self._worker = GuardedProcess(
             [sys.executable, "-u", "-c", _BOOTSTRAP, str(results_write_fd), *map(str, sys.path)],
+            environment,
             stdin=subprocess.PIPE,
             pass_fds=[results_write_fd],
         )

@@ -53,9 +53,9 @@ class OwnServer(ServerEngine):
         with (self._scratch / "log").open("wb") as log:
             self.process = GuardedProcess(
                 [python, "-m", *api.MODULE.split(), *api.arguments(options)],
+                threads | dict(os.environ) | _PRIVATE | environment,
                 str(self._scratch),
                 grace_s=10,  # to give back its shared memory
-                env=threads | dict(os.environ) | _PRIVATE | environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
