@@ -23,6 +23,7 @@ SAVED_FORMS = {
     "windows.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
     "blank_rows.csv": "\n" + CSV.replace("007\n", "007\n\n,\n"),
     "blank_rows.parquet": [ROWS[0], {"prompt": None, "answer": None}, ROWS[1], {"prompt": "", "answer": " "}],
+    "blank_nested.json": [{"prompt": [], "reward_model": {"ground_truth": None}}, *ROWS, {"prompt": None}],
     "blank_rows.jsonl": "{}\n" + JSONL + '{"prompt": NaN, "answer": null}\n',
     "semicolons.csv": 'prompt;answer\n"One, two; three?";007\n"Say\n""hi""";NA\n',
     "tabs.tsv": 'prompt\tanswer\nOne, two; three?\t007\n"Say\n""hi"""\tNA\n',
@@ -96,7 +97,7 @@ def test_total_is_a_prompt_before_the_last_row(load, write):
 
 @pytest.mark.parametrize(("name", "start"), [("a.csv", "prompt\n"), ("a.jsonl", '{"prompt": "q"}\n')])
 def test_an_endless_line_is_refused_without_being_read(load, write, name, start, monkeypatch):
-    monkeypatch.setattr(cache.CacheEntry, "_prefix", property(lambda _: pytest.fail("the whole file was hashed")))
+    monkeypatch.setattr(cache, "digest", lambda _: pytest.fail("the whole file was hashed"))
     os.truncate(write(name, start), 100 * MAX_ROW_CHARACTERS)  # a hole, which takes no room
     with pytest.raises(DataError, match=f"^{name} line 2: the row is over the limit of 134,217,728 characters"):
         load(name)

@@ -1,7 +1,6 @@
 """Large sets of prompts, kept between runs. An entry is named for hashes of all that went into it, and of its bytes."""
 
 import contextlib
-import functools
 import importlib.metadata
 import logging
 import os
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MIN_ROWS = 50_000
+# Larger files mostly hold images, which are never kept, and hashing them would hold up the start and any refusal.
+MAX_SOURCE_BYTES = 2**32
 _MAX_ENTRIES = 8
 # All other settings count, so that a new one is safe by default. `shuffle` and `seed` come in with the sample.
 _IRRELEVANT = {"train_batch_size", "gen_batch_size", "max_response_length", "shuffle", "seed"}
@@ -57,15 +58,17 @@ class CacheEntry:
             and not _CHANGING_TEMPLATE.search(f"{tokenizer.chat_template}{settings}")
         ):
             with contextlib.suppress(OSError):  # The readers say what is wrong with a file.
-                self._stamps = list(map(_stamp, self._files))
+                if sum(file.stat().st_size for file in self._files) > MAX_SOURCE_BYTES:
+                    return
+                self._contents = list(map(digest, self._files))
                 names = [(source.location, source.data_source, len(source.files)) for source in sources]
-                sizes = [size for size, _ in self._stamps]
-                self._key = _hash((sizes, names, settings, other_inputs, _describe(tokenizer), _code_version()))
+                inputs = self._contents, names, settings, other_inputs, _describe(tokenizer), _code_version()
+                self._key = xxhash.xxh3_128_hexdigest(ascii(inputs).encode())
 
     def read(self) -> Tables | None:
         with contextlib.suppress(OSError):
             for path in _folder().glob(f"{self._key}-*.prompts") if self._key else ():
-                if path.name.startswith(self._prefix) and path.name == self._name_for(path):
+                if path.name == self._name_for(path):  # or else it is damaged
                     file = path.open("rb")
                     rows, conversations, num_dropped = (np.lib.format.read_array(file) for _ in range(3))
                     with contextlib.suppress(OSError):
@@ -76,8 +79,7 @@ class CacheEntry:
     def write(self, tables: Tables) -> None:
         folder = _folder()
         try:
-            # The stamps come after the hash, so that they show an edit during that too.
-            if not (self._key and self._prefix and list(map(_stamp, self._files)) == self._stamps):
+            if self._key is None or list(map(digest, self._files)) != self._contents:  # edited while it was read
                 return
             folder.mkdir(parents=True, exist_ok=True)
             for old in sorted(folder.glob("*.prompts"), key=os.path.getmtime, reverse=True)[_MAX_ENTRIES - 1 :]:
@@ -96,22 +98,8 @@ class CacheEntry:
         except OSError as error:
             logger.warning("The prompts are not kept for the next run: %s. Set VERL_LIKE_CACHE to a folder.", error)
 
-    @functools.cached_property
-    def _prefix(self) -> str:
-        """This reads every file, so it waits until there is an entry to match or to write."""
-        return f"{self._key}-{_hash(list(map(digest, self._files)))}"
-
     def _name_for(self, file: Path) -> str:
-        return f"{self._prefix}-{digest(file)}.prompts"
-
-
-def _hash(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(value).encode())
-
-
-def _stamp(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_ctime_ns
+        return f"{self._key}-{digest(file)}.prompts"
 
 
 def _folder() -> Path:

@@ -51,6 +51,8 @@ def read_examples(source: Source, config: DataConfig) -> Iterator[tuple[int, Exa
         try:
             if not isinstance(row, dict):
                 raise RowError(f"a row must be an object with named columns, but this is {preview(row)}.")
+            if _is_empty(row):  # such as a spreadsheet's blank row
+                continue
             names = tuple(row)
             if names not in layouts:
                 if len(layouts) > _MAX_LAYOUTS:
@@ -59,8 +61,11 @@ def read_examples(source: Source, config: DataConfig) -> Iterator[tuple[int, Exa
                 _check_same_inputs(next(iter(layouts.values())), layouts[names])
             yield number, layouts[names].read(row)
         except RowError as error:
-            if not (isinstance(row, dict) and all(map(is_blank, row.values()))):  # such as a spreadsheet's blank row
-                raise DataError(f"{source.location} {number}: {error}") from None
+            raise DataError(f"{source.location} {number}: {error}") from None
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_empty, value.values())) if isinstance(value, dict) else value == [] or is_blank(value)
 
 
 class _Layout:
