@@ -106,6 +106,16 @@ def test_the_local_executor_sets_the_environment(settings):
     assert (os.environ["TE_HIPBLASLT_ALGO_SELECTION"], os.environ["HSA_NO_SCRATCH_RECLAIM"]) == ("1", "mine")
 
 
+def test_a_local_reward_gets_the_targets_variables_where_the_shell_has_none(settings):
+    os.environ["JUDGE_URL"] = "mine"
+    variables = {"target.env.JUDGE_URL": "other", "target.env.JUDGE_MODEL": "small", "trainer.total_training_steps": 1}
+    steps = train(
+        settings | variables,
+        reward=lambda solution_str: float((os.getenv("JUDGE_URL"), os.getenv("JUDGE_MODEL")) == ("mine", "small")),
+    )
+    assert steps[-1]["critic/score/min"] == 1
+
+
 def run_each_target_on_one_cluster(settings, folder):
     """The cluster is there first, so that its workers inherit nothing from the runs."""
     from verl_like.cluster.ray.connection import connect

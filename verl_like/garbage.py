@@ -8,6 +8,9 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def heap_set_aside() -> Iterator[None]:
     """Collections see only new objects. Afterwards, the others count as old."""
+    if gc.get_freeze_count():  # by the caller, for good
+        yield
+        return
     gc.freeze()
     try:
         yield

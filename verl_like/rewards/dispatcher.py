@@ -68,13 +68,19 @@ class _Worker:
 
 
 class Dispatcher:
-    def __init__(self, spec: Spec, num_workers: int, timeout_s: float, has_state: bool = False) -> None:
-        """Calls that depend on a process's state cannot simply run again, and raise SharedFailure instead."""
+    def __init__(
+        self, spec: Spec, num_workers: int, timeout_s: float, variables: dict[str, str], has_state: bool = False
+    ) -> None:
+        """`variables` count where this process has not set them.
+
+        Calls that depend on a process's state cannot simply run again, and raise SharedFailure instead.
+        """
         self.loaded: Future[Any] = Future()
         """The function's description, once a worker has loaded it."""
         self._title, self._has_state = spec.title, has_state
         self._setup = pickle.dumps((spec, timeout_s))
-        self._environment = dict(os.environ)  # The caller goes on to change it, while the thread starts processes.
+        # A copy, since the caller goes on to set variables while the thread starts processes.
+        self._environment = variables | dict(os.environ)
         self._timeout_s = timeout_s
         self._startup_timeout_s = max(MIN_STARTUP_TIMEOUT_S, timeout_s)
         self._num_workers = num_workers

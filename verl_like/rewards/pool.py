@@ -52,6 +52,7 @@ class RewardPool:
         config: RewardConfig,
         function: Callable[..., Any] | None = None,
         pools_here: int = 1,
+        variables: dict[str, str] | None = None,
     ) -> None:
         self._config = config
         self.num_workers = config.num_workers or _default_num_workers(pools_here)
@@ -67,11 +68,11 @@ class RewardPool:
             raise RewardError("custom_reward_function.reward_kwargs needs a function. Set custom_reward_function.path.")
         else:
             code, is_batch = Code(PACKAGE_PREFIX + builtin.__name__, "compute_score", setting), False
-        self._spec = FunctionSpec(code, kwargs, is_batch)
+        self._spec, self._variables = FunctionSpec(code, kwargs, is_batch), variables or {}
         self.identity = "built-in" if self.is_builtin else code.identity
 
     def __enter__(self) -> "RewardPool":
-        self._dispatcher = Dispatcher(self._spec, self.num_workers, self._config.timeout_s)
+        self._dispatcher = Dispatcher(self._spec, self.num_workers, self._config.timeout_s, self._variables)
         return self
 
     def __exit__(self, *exception: object) -> None:

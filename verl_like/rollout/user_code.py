@@ -33,11 +33,14 @@ class UserPools:
 
     def __init__(self, config: Config, code: UserCode | None = None, pools_here: int = 1) -> None:
         code = code or UserCode()
+        variables = {name: value for name, value in config.target.env.items() if value is not None}
         self._rewards = rewards = RewardPool(
-            config.custom_reward_function, config.reward_model, code.reward, pools_here
+            config.custom_reward_function, config.reward_model, code.reward, pools_here, variables
         )
         spec = _environment_spec(config.rollout.multi_turn, code, not rewards.is_builtin)
-        self.environments = EnvironmentPool(spec, rewards.num_workers, config.reward_model.timeout_s) if spec else None
+        self.environments = (
+            EnvironmentPool(spec, rewards.num_workers, config.reward_model.timeout_s, variables) if spec else None
+        )
         self.identity = rewards.identity + (f" with {self.environments.identity}" if self.environments else "")
 
     def __enter__(self) -> "UserPools":

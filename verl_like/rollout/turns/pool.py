@@ -35,13 +35,15 @@ class EpisodeLost(Exception):
 class EnvironmentPool:
     """A context manager, like the reward pool."""
 
-    def __init__(self, spec: EnvironmentSpec, num_workers: int, timeout_s: float) -> None:
-        self._spec, self._num_workers, self._timeout_s = spec, num_workers, timeout_s
+    def __init__(self, spec: EnvironmentSpec, num_workers: int, timeout_s: float, variables: dict[str, str]) -> None:
+        self._spec, self._num_workers, self._timeout_s, self._variables = spec, num_workers, timeout_s, variables
         self._keys = itertools.count()
         self.identity = ", ".join(code.identity for code in (spec.environment, *spec.tools) if code is not None)
 
     def __enter__(self) -> "EnvironmentPool":
-        self._dispatchers = [Dispatcher(self._spec, 1, self._timeout_s, True) for _ in range(self._num_workers)]
+        self._dispatchers = [
+            Dispatcher(self._spec, 1, self._timeout_s, self._variables, True) for _ in range(self._num_workers)
+        ]
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -58,7 +60,7 @@ class EnvironmentPool:
         if not self.description.tool_names:
             return []
         spec = dataclasses.replace(self._spec, wants_schemas=True)
-        with contextlib.closing(Dispatcher(spec, 1, self._timeout_s)) as dispatcher:
+        with contextlib.closing(Dispatcher(spec, 1, self._timeout_s, self._variables)) as dispatcher:
             return Description(*dispatcher.loaded.result()).schemas
 
     def check(self, prompts: Sequence[Prompt]) -> None:
