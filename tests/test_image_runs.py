@@ -72,8 +72,9 @@ def test_memory_is_flat_over_200_steps(settings, tmp_path):
     settings |= {"data.val_files": [], "rollout.n": 2, "data.max_response_length": 3}
     assert exit_code(start(settings | {"trainer.total_training_steps": 200}), 600) == 0
     used = [line["perf/cpu_memory_used_gb"] * 1024 for line in metrics_of(settings)]
-    # Keeping the pixels of the steps in between would take 30 MiB.
-    assert len(used) == 200 and max(used[-50:]) - max(used[:50]) < 12
+    # Keeping the pixels would take 4 MiB in every 20 steps. The heap also grows by several at once, but seldom.
+    growth = sorted(used[step] - used[step - 20] for step in range(39, 200, 20))
+    assert len(used) == 200 and growth[len(growth) // 2] < 2 and sum(growth) < 30
 
 
 @pytest.mark.slow
