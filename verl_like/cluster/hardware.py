@@ -40,9 +40,8 @@ def detect_gpu_target() -> str:
 
 def set_environment(target: TargetConfig) -> None:
     """Call it before the device is first used. Variables that are already set are the user's, and stay."""
-    for name, value in target.env.items():
-        if value is not None:
-            os.environ.setdefault(name, value)
+    for name, value in target.variables.items():
+        os.environ.setdefault(name, value)
 
 
 def users_environment(target: TargetConfig) -> dict[str, str]:

@@ -33,7 +33,7 @@ class UserPools:
 
     def __init__(self, config: Config, code: UserCode | None = None, pools_here: int = 1) -> None:
         code = code or UserCode()
-        variables = {name: value for name, value in config.target.env.items() if value is not None}
+        variables = config.target.variables
         self._rewards = rewards = RewardPool(
             config.custom_reward_function, config.reward_model, code.reward, pools_here, variables
         )

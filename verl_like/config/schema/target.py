@@ -33,3 +33,8 @@ class TargetConfig(Section):
     """Variables that vendors' images set and that break training. The doctor reports them."""
     memory_gib: PositiveFloat | None = None
     """Plan for devices of this size. With it, a dry run needs no such device."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """`env`, without those that a null leaves out."""
+        return {name: value for name, value in self.env.items() if value is not None}
