@@ -84,7 +84,8 @@ def test_small_sets_and_templates_with_a_date_are_not_kept(load, write, folder):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data.replace(b'["19"', b'["91"')]
+    "damage",
+    [lambda data: b"", lambda data: data[:200], lambda data: data[:-1], lambda data: data.replace(b'["19"', b'["91"')],
 )
 def test_a_damaged_entry_is_made_again(load, folder, damage):
     expected = contents(load("a.parquet"))
