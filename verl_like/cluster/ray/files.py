@@ -1,5 +1,6 @@
 """A folder on the controller's machine, for workers that do not share its disk."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,27 @@ from verl_like.controller.checkpoints import MANIFEST, UNFINISHED
 from verl_like.storage import Folder
 
 CHUNK_BYTES = 32 << 20
+CHUNKS_AT_ONCE = 8
+
+
+class _FileServer:
+    def read(self, folder: Folder, name: str, start: int, end: int) -> bytes:
+        return folder.read(name, start, end)
+
+    def write(self, file: Path, offset: int, data: bytes) -> None:
+        with file.open("r+b" if offset else "wb") as stream:
+            stream.seek(offset)
+            stream.write(data)
+
+
+def start_file_server(worker_nodes: Iterable[str]) -> Any:
+    """None if all the workers are on this machine. Ray would start a process for each rank's task, at every save."""
+    here = ray.get_runtime_context().get_node_id()
+    if set(worker_nodes) == {here}:
+        return None
+    strategy = NodeAffinitySchedulingStrategy(here, soft=False)
+    server: Any = ray.remote(_FileServer)
+    return server.options(num_cpus=0, max_concurrency=CHUNKS_AT_ONCE, scheduling_strategy=strategy).remote()
 
 
 @dataclass(frozen=True)
@@ -18,16 +40,17 @@ class FolderTicket:
     """Made by the controller, and opened by a worker."""
 
     location: str
-    node: str
+    server: Any
     witness: bytes | None
     timeout_s: float
 
     @classmethod
-    def of(cls, location: str, timeout_s: float) -> "FolderTicket":
-        return cls(location, ray.get_runtime_context().get_node_id(), _witness(location), timeout_s)
+    def of(cls, location: str, server: Any, timeout_s: float) -> "FolderTicket":
+        return cls(location, server, _witness(location), timeout_s)
 
     def open(self) -> Folder:
-        return Folder(self.location) if _witness(self.location) == self.witness else _RemoteFolder(self)
+        is_visible = self.server is None or _witness(self.location) == self.witness
+        return Folder(self.location) if is_visible else _RemoteFolder(self)
 
 
 def _witness(location: str) -> bytes | None:
@@ -37,36 +60,23 @@ def _witness(location: str) -> bytes | None:
 
 
 class _RemoteFolder(Folder):
-    """Tasks on that machine read and write, so the bytes never enter the controller."""
+    """The file server reads and writes, so the bytes never enter the controller."""
 
     def __init__(self, ticket: FolderTicket) -> None:
         super().__init__(ticket.location)
-        self._ticket = ticket
+        self._server, self._timeout_s = ticket.server, ticket.timeout_s
 
     def read(self, name: str, start: int, end: int) -> bytes:
         folder, chunks = Folder(self._location), range(start, end, CHUNK_BYTES)
-        return b"".join(self._there(_read, folder, name, at, min(at + CHUNK_BYTES, end)) for at in chunks)
+        return b"".join(self._there(self._server.read, folder, name, at, min(at + CHUNK_BYTES, end)) for at in chunks)
 
     def upload(self, file: Path) -> None:
         with file.open("rb") as stream:
             for offset in range(0, max(file.stat().st_size, 1), CHUNK_BYTES):
-                self._there(_write, Path(self._location, file.name), offset, stream.read(CHUNK_BYTES))
+                self._there(self._server.write, Path(self._location, file.name), offset, stream.read(CHUNK_BYTES))
 
     def _is_local(self) -> bool:
         return False
 
-    def _there(self, task: Any, *arguments: Any) -> Any:
-        on_node = NodeAffinitySchedulingStrategy(self._ticket.node, soft=False)
-        return ray.get(task.options(scheduling_strategy=on_node).remote(*arguments), timeout=self._ticket.timeout_s)
-
-
-@ray.remote(num_cpus=0)
-def _read(folder: Folder, name: str, start: int, end: int) -> bytes:
-    return folder.read(name, start, end)
-
-
-@ray.remote(num_cpus=0)
-def _write(file: Path, offset: int, data: bytes) -> None:
-    with file.open("r+b" if offset else "wb") as stream:
-        stream.seek(offset)
-        stream.write(data)
+    def _there(self, method: Any, *arguments: Any) -> Any:
+        return ray.get(method.remote(*arguments), timeout=self._timeout_s)

@@ -13,7 +13,7 @@ import ray
 from verl_like.cluster.collectives import Rendezvous
 from verl_like.cluster.ray.actor import DeviceActor, Setup
 from verl_like.cluster.ray.calls import Worker, gather
-from verl_like.cluster.ray.files import FolderTicket
+from verl_like.cluster.ray.files import FolderTicket, start_file_server
 from verl_like.cluster.ray.groups import GroupCalls
 from verl_like.cluster.ray.placement import Slot
 from verl_like.cluster.router import Router
@@ -53,6 +53,7 @@ class RayWorkers:
         self._learner_slots, self._engine_slots = learner_slots, engine_slots
         self._learners = [self._create(f"Learner {rank}", slot) for rank, slot in enumerate(learner_slots)]
         self._engines = [self._create(f"Engine {index}", slot) for index, slot in enumerate(engine_slots)]
+        self._file_server = start_file_server(self._nodes[slot] for slot in learner_slots)
         replicas = setup.plan.replicas(len(learner_slots))
         self._replicas = [_Replica([self._learners[rank] for rank in ranks]) for ranks in replicas]
         self.num_replicas = len(self._replicas)
@@ -91,6 +92,8 @@ class RayWorkers:
             startup.cancel()
         for worker in self._learners + self._engines:
             worker.kill()
+        if self._file_server is not None:
+            ray.kill(self._file_server)
         for file in self._rendezvous_files:
             Path(file).unlink(missing_ok=True)
 
@@ -139,7 +142,7 @@ class RayWorkers:
         )
 
     def _ticket(self, folder: str) -> FolderTicket:
-        return FolderTicket.of(folder, self._settings.stall_timeout_s)
+        return FolderTicket.of(folder, self._file_server, self._settings.stall_timeout_s)
 
     async def _each_learner(self, method: str, *arguments: Any) -> list[Any]:
         async with self._learners_lock:
