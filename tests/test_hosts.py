@@ -32,10 +32,10 @@ def output_of(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=240, **options).stdout
 
 
-def wait_until(condition, timeout_s=180, pause_s=0.02):
+def wait_until(condition, timeout_s=180, pause_s=0.02, explain=str):
     deadline = time.monotonic() + timeout_s
     while not condition():
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline, explain()
         time.sleep(pause_s)
 
 
@@ -110,6 +110,7 @@ class Cluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "",
+            "RAY_worker_niceness": "0",  # or the tests that run beside this one starve it
         }
         head = machines[0]
         self.head_disk = self.start(head, f"--head --dashboard-host={head.address} --temp-dir={root}/home/ray")
@@ -198,13 +199,15 @@ def test_a_submitted_job_spans_two_machines_and_survives_a_stop_and_the_loss_of_
         wait_until(functools.partial(is_frozen_in_mid_save, other.pids()), pause_s=0.002)
         other.send_signal(signal.SIGKILL)
         cluster.join()
-        wait_until(lambda: "The trained model is in" in log("second"), 300)
+        wait_until(lambda: "The trained model is in" in log("second"), 300, explain=lambda: log("second"))
 
         assert "Restarting the workers" in log("second") and (out / "final/model.safetensors").exists()
         assert [line["step"] for line in read_lines(out / "metrics.jsonl")] == list(range(1, steps + 1))
         assert open_checkpoint(out / f"global_step_{steps}").state.fates == "T" * 4 * steps
         trained = Counter(row["group"] for file in out.with_name("dumps").glob("*.jsonl") for row in read_lines(file))
         assert trained == dict.fromkeys(range(4 * steps), 4)
+        # A save starts no process.
+        assert len(list(cluster.head_disk.glob("ray/session_2*/logs/python-core-worker-*"))) < 20
 
         # With a CPU on each machine, the engine gets its weights over the cable.
         settings |= {"trainer.nnodes": 1, "actor.fsdp_config.fsdp_size": 1, "rollout.n_gpus_per_node": 1}

@@ -270,8 +270,10 @@ def test_ctrl_c_saves_and_no_process_outlives_the_run(settings):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as run:
         next(line for line in run.stdout if line.startswith("step:2 "))
         descendants = psutil.Process(run.pid).children(recursive=True)
+        niceness = [process.nice() for process in descendants if process.name().startswith("ray::Device")]
         os.killpg(run.pid, signal.SIGINT)
         run.communicate(timeout=60)
+    assert niceness == [os.nice(0)] * 2
     assert run.returncode == 130 and len(descendants) > 5
     assert open_checkpoint(folder_of(settings) / f"global_step_{metrics_of(settings)[-1]['step']}")
     _, alive = psutil.wait_procs(descendants, timeout=10)
