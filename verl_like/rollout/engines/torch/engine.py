@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_like.errors import RunError
-from verl_like.models.cpu_linear import drop_packed_weights, pack_weights
+from verl_like.models.cpu_packed import PackedWeights
 from verl_like.models.language_model import LanguageModel
 from verl_like.rollout.engines.base import Generation, Request
 from verl_like.rollout.engines.torch.decoders import Context, Decoder, PlainDecoder, SharedPromptDecoder
@@ -45,6 +45,7 @@ class TorchEngine:
         self._prefill_tokens = prefill_tokens
         self._version = 0
         self._is_awake = False
+        self._packed: PackedWeights | None = None
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []  # in the order of the decoder's rows
         self._free_memory()
@@ -74,11 +75,11 @@ class TorchEngine:
     async def sleep(self) -> None:
         self._is_awake = False
         self._preempt()
-        drop_packed_weights(self._model.module)
+        self._packed = None
 
     async def wake(self) -> None:
         if not self._is_awake:
-            pack_weights(self._model.module)
+            self._packed = PackedWeights(self._model)
             self._is_awake = True
         self._start()
 
@@ -106,8 +107,10 @@ class TorchEngine:
     async def _run(self) -> None:
         try:
             while self._is_awake and (self._running or self._waiting):
+                assert self._packed is not None
                 try:
-                    self._step()
+                    with self._packed.in_use():
+                        self._step()
                 except torch.OutOfMemoryError as error:
                     self._shrink(error)
                 await asyncio.sleep(0)

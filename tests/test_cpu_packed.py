@@ -1,0 +1,84 @@
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from verl_like.models.cpu_linear import has_onednn
+from verl_like.models.cpu_packed import FUSED_LAYERS, PackedWeights
+from verl_like.models.language_model import LanguageModel
+from verl_like.records import Family
+
+pytestmark = pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
+TOKENS = torch.arange(5, 25)
+ADAPTERS = {
+    "none": None,
+    "all": {"target_modules": "all-linear"},
+    "uneven": {"target_modules": ["q_proj", "v_proj", "up_proj"], "rank_pattern": {"v_proj": 3}, "lora_alpha": 5},
+}
+
+
+def relative_error(actual, expected):
+    return float((actual.float() - expected).norm() / expected.norm())
+
+
+def load(path, adapter, dtype=torch.float32):
+    module = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    if adapter:
+        torch.manual_seed(0)
+        peft.get_peft_model(module, peft.LoraConfig(r=2, init_lora_weights=False, **adapter))
+    with torch.no_grad():
+        expected = module(TOKENS[None]).logits[0]
+    return LanguageModel(module.to(dtype), dtype, max_length=100), expected
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model.logits(model.packed_hidden_states(TOKENS, torch.arange(len(TOKENS)), (Family(len(TOKENS)),)))
+
+
+def packed_logits(model):
+    """And whether the layers were fused."""
+    calls = []
+    model.backbone.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(None))
+    with PackedWeights(model).in_use():
+        return logits_of(model), not calls
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("family", sorted(name.split(".")[2] for name in FUSED_LAYERS))
+def test_fused_layers_give_transformers_logits(tiny_model, family, adapter):
+    model, expected = load(tiny_model(family), ADAPTERS[adapter])
+    logits, is_fused = packed_logits(model)
+    assert is_fused and relative_error(logits, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("settings", "adapter", "fuses"),
+    [
+        ({"attention_bias": True, "mlp_bias": True}, ADAPTERS["all"], True),
+        ({"hidden_act": "gelu"}, ADAPTERS["all"], False),
+        ({}, {"target_modules": ["k_proj"], "use_dora": True}, False),
+    ],
+)
+def test_variants_of_a_layer_are_fused_only_where_that_is_right(tiny_model, settings, adapter, fuses):
+    model, expected = load(tiny_model("llama", **settings), adapter)
+    logits, is_fused = packed_logits(model)
+    assert is_fused == fuses and relative_error(logits, expected) < 1e-5
+
+
+@pytest.mark.skipif(not has_onednn(torch.bfloat16), reason="needs bfloat16")
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_bfloat16_is_as_near_to_float32_as_the_unfused_layers(tiny_model, adapter):
+    model, expected = load(tiny_model("qwen2"), ADAPTERS[adapter], torch.bfloat16)
+    unfused_error = relative_error(logits_of(model), expected)
+    assert relative_error(packed_logits(model)[0], expected) < 1.5 * unfused_error < 0.1
+
+
+def test_the_copy_serves_only_while_in_use(tiny_model):
+    model, before = load(tiny_model(), None)
+    packed = PackedWeights(model)
+    model.backbone.layers[0].mlp.down_proj.weight.data.zero_()
+    with pytest.raises(ZeroDivisionError), packed.in_use():
+        assert relative_error(logits_of(model), before) < 1e-5
+        raise ZeroDivisionError
+    assert relative_error(logits_of(model), before) > 0.01
