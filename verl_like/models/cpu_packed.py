@@ -67,7 +67,7 @@ class _Linears:
     """Layers that take the same input, with their outputs side by side."""
 
     def __init__(self, *layers: Any) -> None:
-        weight, self._adapter = _joined([layer.weight for layer in layers]), None
+        weight, self._down = _joined([layer.weight for layer in layers]), None
         self._bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers])
         loras = [layer.forward if isinstance(layer.forward, LeanLora) else None for layer in layers]
         if any(loras):
@@ -79,15 +79,16 @@ class _Linears:
             up = torch.block_diag(*ups)
             if weight.dtype == torch.float32:
                 weight = weight.addmm(up, down)
-            else:  # bfloat16 would round most of the adapter away
-                self._adapter = _pack(down), _pack(up)
+            else:  # bfloat16 would round most of the adapter away, so its inner values become further inputs
+                weight, self._down = torch.cat([weight, up], 1), _pack(down)
         self._weight = _pack(weight)
 
     def __call__(self, inputs: Tensor, plus: Tensor | None = None) -> Tensor:
-        if self._adapter is not None:
-            down, up = self._adapter
-            plus = _apply(product(inputs, down), up, None, plus)
-        return _apply(inputs, self._weight, self._bias, plus)
+        if self._down is not None:
+            inputs = torch.cat([inputs, product(inputs, self._down)], -1)
+        if plus is None:
+            return product(inputs, self._weight, self._bias)
+        return torch.ops.mkldnn._linear_pointwise.binary(inputs, plus, self._weight, self._bias, "add")
 
 
 class _DecoderLayer:
@@ -131,9 +132,3 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 def _pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-
-
-def _apply(inputs: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor | None) -> Tensor:
-    if plus is None:
-        return product(inputs, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise.binary(inputs, plus, weight, bias, "add")
