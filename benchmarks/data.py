@@ -1,6 +1,6 @@
 """Seconds and peak memory of `dry_run=true` on as many rows as DAPO-Math has, the first time and the next.
 
-python -m benchmarks.data [--rows 1791700] [--distinct 17917] [--format parquet]
+python -m benchmarks.data [--rows 1791700] [--distinct 17917] [--format parquet] [--interface train]
 """
 
 import argparse
@@ -24,7 +24,7 @@ from benchmarks.features import ENVIRONMENT
 DRY_RUN = """
 import sys, time
 start = time.perf_counter()
-from verl_like import main_ppo
+from verl_like import main_ppo, train
 with main_ppo.uncollected():
     from verl_like import job, run
 imported = time.perf_counter()
@@ -37,7 +37,9 @@ def timed(*arguments, **options):
     return prompts
 
 job.load_prompts = timed
-if main_ppo.main(sys.argv[1:]):
+if sys.argv[1] == "train":
+    train(*sys.argv[2:])
+elif main_ppo.main(sys.argv[2:]):
     sys.exit(1)
 total, imports, data = time.perf_counter() - start, imported - start, sum(loading)
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 2**20
@@ -84,6 +86,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_791_700)
     parser.add_argument("--distinct", type=int, default=17_917, help="prompts, which repeat in turn")
     parser.add_argument("--format", choices=["parquet", "jsonl", "csv"], default="parquet")
+    parser.add_argument("--interface", choices=["main_ppo", "train"], default="main_ppo")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -93,7 +96,7 @@ def main() -> None:
             f"data.train_files={path}",
             f"trainer.default_local_dir={folder}/run",
         ]
-        command = [sys.executable, "-c", DRY_RUN, *settings, "hardware=cpu", "dry_run=true"]
+        command = [sys.executable, "-c", DRY_RUN, options.interface, *settings, "hardware=cpu", "dry_run=true"]
         print(f"{options.rows:,} rows of {options.format}, {min(options.distinct, options.rows):,} distinct prompts\n")
         print("| Run | Total | Library imports | Data | Model files, truths, plan | CPU time | Peak RSS |")
         print("|---" * 7 + "|")
