@@ -92,3 +92,7 @@ def exit_code(process, timeout_s=120):
 def train(settings, *overrides, **keywords):
     verl_like.train(settings, *overrides, **keywords)
     return metrics_of(settings)
+
+
+def niceness_of_workers(processes):
+    return [process.nice() for process in processes if process.name().startswith("ray::Device")]

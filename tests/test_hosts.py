@@ -14,9 +14,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.runs import as_arguments, read_lines
+from tests.runs import as_arguments, niceness_of_workers, read_lines
 from verl_like.controller.checkpoints import open_checkpoint
 
 pytestmark = [
@@ -110,7 +111,6 @@ class Cluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "",
-            "RAY_worker_niceness": "0",  # or the tests that run beside this one starve it
         }
         head = machines[0]
         self.head_disk = self.start(head, f"--head --dashboard-host={head.address} --temp-dir={root}/home/ray")
@@ -196,6 +196,7 @@ def test_a_submitted_job_spans_two_machines_and_survives_a_stop_and_the_loss_of_
         submit("second")
         wait_until(lambda: "step:" in log("second") and last_saved() > stopped_at)
         assert f"global_step_{stopped_at}." in log("second")
+        assert niceness_of_workers(psutil.Process(pid) for pid in other.pids()) == [os.nice(0)]
         wait_until(functools.partial(is_frozen_in_mid_save, other.pids()), pause_s=0.002)
         other.send_signal(signal.SIGKILL)
         cluster.join()

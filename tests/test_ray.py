@@ -21,6 +21,7 @@ from tests.runs import (
     final_weights,
     folder_of,
     metrics_of,
+    niceness_of_workers,
     read_lines,
     saved_steps,
     train,
@@ -270,7 +271,7 @@ def test_ctrl_c_saves_and_no_process_outlives_the_run(settings):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as run:
         next(line for line in run.stdout if line.startswith("step:2 "))
         descendants = psutil.Process(run.pid).children(recursive=True)
-        niceness = [process.nice() for process in descendants if process.name().startswith("ray::Device")]
+        niceness = niceness_of_workers(descendants)
         os.killpg(run.pid, signal.SIGINT)
         run.communicate(timeout=60)
     assert niceness == [os.nice(0)] * 2

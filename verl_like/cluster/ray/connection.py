@@ -55,8 +55,6 @@ def _start_private(home: str, num_workers: int) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",
-        # At Ray's 15, one busy process of the user's leaves a worker 3% of a core that they share.
-        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", str(os.nice(0))),  # noqa: SIM112
     }
     if "RAY_AUTH_TOKEN_PATH" not in os.environ:
         settings["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN", _TOKEN)

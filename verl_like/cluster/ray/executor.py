@@ -32,8 +32,10 @@ from verl_like.rollout.user_code import UserCode
 
 logger = logging.getLogger(__name__)
 
-# Ray imports PyTorch in a worker before this package can set it.
-WORKER_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1"}
+WORKER_ENVIRONMENT = {
+    "THP_MEM_ALLOC_ENABLE": "1",  # Ray imports PyTorch in a worker before this package can set it
+    "RAY_worker_niceness": "0",  # with Ray's 15, a worker gets 3% of a core that it shares with a busy program
+}
 PROCESS_START_S = 45
 
 

@@ -25,14 +25,16 @@ class _FileServer:
             stream.write(data)
 
 
-def start_file_server(worker_nodes: Iterable[str]) -> Any:
+def start_file_server(worker_nodes: Iterable[str], environment: dict[str, str]) -> Any:
     """None if all the workers are on this machine. Ray would start a process for each rank's task, at every save."""
     here = ray.get_runtime_context().get_node_id()
     if set(worker_nodes) == {here}:
         return None
     strategy = NodeAffinitySchedulingStrategy(here, soft=False)
-    server: Any = ray.remote(_FileServer)
-    return server.options(num_cpus=0, max_concurrency=CHUNKS_AT_ONCE, scheduling_strategy=strategy).remote()
+    # A read or a write can safely be made again.
+    server: Any = ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3)(_FileServer)
+    options = {"max_concurrency": CHUNKS_AT_ONCE, "runtime_env": {"env_vars": environment}}
+    return server.options(scheduling_strategy=strategy, **options).remote()
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class RayWorkers:
         self._learner_slots, self._engine_slots = learner_slots, engine_slots
         self._learners = [self._create(f"Learner {rank}", slot) for rank, slot in enumerate(learner_slots)]
         self._engines = [self._create(f"Engine {index}", slot) for index, slot in enumerate(engine_slots)]
-        self._file_server = start_file_server(self._nodes[slot] for slot in learner_slots)
+        self._file_server = start_file_server((self._nodes[slot] for slot in learner_slots), environment)
         replicas = setup.plan.replicas(len(learner_slots))
         self._replicas = [_Replica([self._learners[rank] for rank in ranks]) for ranks in replicas]
         self.num_replicas = len(self._replicas)
