@@ -1,12 +1,18 @@
+import asyncio
+import weakref
+
 import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.tiny import MIXED_LAYERS
 from verl_like.models.cpu_linear import has_onednn
 from verl_like.models.cpu_packed import FUSED_LAYERS, PackedWeights
 from verl_like.models.language_model import LanguageModel
 from verl_like.records import Family
+from verl_like.rollout.engines.base import Request, Sampling
+from verl_like.rollout.engines.torch.engine import TorchEngine
 
 pytestmark = pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
 TOKENS = torch.arange(5, 25)
@@ -57,11 +63,13 @@ def test_fused_layers_give_transformers_logits(tiny_model, family, adapter):
     [
         ({"attention_bias": True, "mlp_bias": True}, ADAPTERS["all"], True),
         ({"hidden_act": "gelu"}, ADAPTERS["all"], False),
+        (MIXED_LAYERS | {"family": "qwen2", "use_sliding_window": True}, None, True),
         ({}, {"target_modules": ["k_proj"], "use_dora": True}, False),
+        ({}, {"target_modules": [], "target_parameters": ["mlp.up_proj.weight"]}, False),
     ],
 )
 def test_variants_of_a_layer_are_fused_only_where_that_is_right(tiny_model, settings, adapter, fuses):
-    model, expected = load(tiny_model("llama", **settings), adapter)
+    model, expected = load(tiny_model(**settings), adapter)
     logits, is_fused = packed_logits(model)
     assert is_fused == fuses and relative_error(logits, expected) < 1e-5
 
@@ -72,6 +80,33 @@ def test_bfloat16_is_as_near_to_float32_as_the_unfused_layers(tiny_model, adapte
     model, expected = load(tiny_model("qwen2"), ADAPTERS[adapter], torch.bfloat16)
     unfused_error = relative_error(logits_of(model), expected)
     assert relative_error(packed_logits(model)[0], expected) < 1.5 * unfused_error < 0.1
+
+
+@pytest.mark.skipif(not has_onednn(torch.bfloat16), reason="needs bfloat16")
+@torch.no_grad()
+def test_an_adapter_too_small_to_change_a_bfloat16_weight_still_counts(tiny_model):
+    model, _ = load(tiny_model(hidden_act="gelu"), {"target_modules": ["up_proj"], "lora_alpha": 2}, torch.bfloat16)
+    layer, inputs = model.backbone.layers[0].mlp.up_proj, torch.zeros(1, 32, dtype=torch.bfloat16)
+    layer.weight.fill_(1)
+    layer.lora_A["default"].weight.zero_()[0, 0] = 1
+    layer.lora_B["default"].weight.fill_(2**-12)
+    inputs[0, :2] = torch.tensor([1, -1])
+    with PackedWeights(model).in_use():
+        assert (layer(inputs) == 2**-12).all()
+
+
+def test_the_engine_generates_with_the_copy_and_frees_it_on_sleep(tiny_model):
+    model, _ = load(tiny_model(), None)
+    engine, stock_calls = TorchEngine(model, max_num_seqs=4, prefill_tokens=24), []
+    model.backbone.layers[0].self_attn.register_forward_hook(lambda *_: stock_calls.append(None))
+
+    async def run():
+        await engine.wake()
+        generation, copy = await engine.generate(Request((7, 8, 9), Sampling(3), 0)), weakref.ref(engine._packed)
+        await engine.sleep()
+        assert len(generation.token_ids) == 3 and not stock_calls and copy() is None
+
+    asyncio.run(run())
 
 
 def test_the_copy_serves_only_while_in_use(tiny_model):

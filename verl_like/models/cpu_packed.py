@@ -47,7 +47,7 @@ def _packed_forwards(module: nn.Module, fuses: bool) -> Iterator[tuple[nn.Module
         yield module, _Linears(module)
     elif fuses and _is_fusable(module):
         yield module, _DecoderLayer(module)
-    else:
+    elif type(module).__name__ != "ParamWrapper":  # PEFT's, which changes the weights below it during each call
         for child in module.children():
             yield from _packed_forwards(child, fuses)
 
