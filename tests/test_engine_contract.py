@@ -209,10 +209,14 @@ def test_an_aborted_request_returns_its_tokens_and_can_be_continued(subject):
 
 def test_a_response_that_spans_an_update_has_the_right_version_and_logprob_on_every_token(subject):
     requests = make_requests(Sampling(100, 0.6), n=1)
-    generations = subject.generate(requests, subject.update)
-    assert all(len(set(g.versions)) == 2 and g.versions == sorted(g.versions) for g in generations)
-    assert all(len(generation.token_ids) == 100 for generation in generations)
-    subject.assert_right(requests, generations)
+    # On a busy machine a server may get the update before a response begins, or after it ends. Every try must be right.
+    for _ in range(10):
+        generations = subject.generate(requests, subject.update)
+        assert all(len(g.token_ids) == 100 and g.versions == sorted(g.versions) for g in generations)
+        subject.assert_right(requests, generations)
+        if all(len(set(generation.versions)) == 2 for generation in generations):
+            return
+    pytest.fail("In no try did every response span the update.")
 
 
 def test_an_update_also_reaches_requests_that_are_still_queued(subject):

@@ -31,6 +31,7 @@ from verl_like.rollout.engines.base import Request, Sampling
 from verl_like.rollout.engines.servers import stock
 from verl_like.rollout.engines.servers.engine import ServerEngine
 from verl_like.rollout.engines.servers.plan import plan_server
+from verl_like.rollout.engines.servers.stock import StockServer
 from verl_like.rollout.engines.servers.vllm import Vllm
 from verl_like.weights import adapters
 
@@ -197,6 +198,24 @@ class TestOneServer:
         assert sum(a != b for a, b in itertools.pairwise(owners)) > 4, "they did not overlap"
         assert '/inference/v1/generate HTTP/1.1" 404' not in server_log.read_text()
         assert list((tmp_path / "bucket").iterdir()) == [stranger]
+        assert len(json.load(urllib.request.urlopen(f"{URL}/v1/models"))["data"]) == 1
+
+    def test_an_adapter_that_is_loading_when_the_run_ends_is_unloaded(self, settings, monkeypatch):
+        load, loaded = Vllm.load_adapter, []
+
+        async def load_the_last_slowly(api, name, path):
+            await load(api, name, path)
+            loaded.append(name)
+            await asyncio.sleep(4 * ("-v2-" in name))
+
+        async def close_during_that_load(server, close=StockServer.close):
+            while "-v2-" not in loaded[-1]:
+                await asyncio.sleep(0.01)
+            await close(server)
+
+        monkeypatch.setattr(Vllm, "load_adapter", load_the_last_slowly)
+        monkeypatch.setattr(StockServer, "close", lambda server: asyncio.wait_for(close_during_that_load(server), 60))
+        train(settings, "trainer.total_training_steps=2")
         assert len(json.load(urllib.request.urlopen(f"{URL}/v1/models"))["data"]) == 1
 
     def test_a_run_outlasts_a_pause_a_lost_answer_a_proxys_page_and_a_failed_write(self, settings, monkeypatch, caplog):

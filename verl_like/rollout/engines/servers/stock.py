@@ -10,7 +10,7 @@ import logging
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -46,6 +46,7 @@ class StockServer(ServerEngine):
         self._loading: str | None = None
         self._pause_s = POLL_S
         self._keeper: asyncio.Task[None] | None = None
+        self._last_change: asyncio.Future[None] | None = None
 
     @property
     def is_serving(self) -> bool:
@@ -73,7 +74,7 @@ class StockServer(ServerEngine):
             self._keeper.cancel()
             await asyncio.wait([self._keeper])
             with contextlib.suppress(RunError, asyncio.TimeoutError):
-                await asyncio.wait_for(self._drop_old_adapters(), 10)
+                await asyncio.wait_for(self._drop_all_adapters(), 10)
         await self.api.disconnect()
 
     async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -178,7 +179,7 @@ class StockServer(ServerEngine):
         deadline = time.monotonic() + MOUNT_LAG_S
         while name is not None and name not in self._adapters and self._failure is None:
             try:
-                await self.api.load_adapter(name, str(self._folder / name))
+                await self._change(self.api.load_adapter(name, str(self._folder / name)))
                 self._adapters.add(name)
             except RunError as error:  # a folder that has half appeared fails in many ways
                 await self._list_models()  # perhaps only the answer was lost
@@ -198,7 +199,17 @@ class StockServer(ServerEngine):
         for name in self._adapters - {newest}:
             await self._interrupt({id_ for id_, adapter in self._legs.items() if adapter == name})
             self._adapters.discard(name)
-            await self.api.unload_adapter(name)
+            await self._change(self.api.unload_adapter(name))
+
+    async def _change(self, call: Awaitable[None]) -> None:
+        """The server goes through with a call that we cancel, so `close` must see it to its end."""
+        self._last_change = asyncio.ensure_future(call)
+        await asyncio.shield(self._last_change)
+
+    async def _drop_all_adapters(self) -> None:
+        await asyncio.gather(*filter(None, [self._last_change]), return_exceptions=True)
+        await self._list_models()
+        await self._drop_old_adapters()
 
 
 def how_to_start(plan: ServerPlan) -> str:
