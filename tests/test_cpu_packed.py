@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests import oracle
 from tests.tiny import MIXED_LAYERS
 from verl_like.models.cpu_linear import has_onednn
 from verl_like.models.cpu_packed import FUSED_LAYERS, PackedWeights
@@ -24,7 +25,7 @@ ADAPTERS = {
 
 
 def relative_error(actual, expected):
-    return float((actual.float() - expected).norm() / expected.norm())
+    return oracle.relative_error({"logits": actual}, {"logits": expected})
 
 
 def load(path, adapter, dtype=torch.float32):

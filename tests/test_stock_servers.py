@@ -31,7 +31,6 @@ from verl_like.rollout.engines.base import Request, Sampling
 from verl_like.rollout.engines.servers import stock
 from verl_like.rollout.engines.servers.engine import ServerEngine
 from verl_like.rollout.engines.servers.plan import plan_server
-from verl_like.rollout.engines.servers.stock import StockServer
 from verl_like.rollout.engines.servers.vllm import Vllm
 from verl_like.weights import adapters
 
@@ -208,13 +207,15 @@ class TestOneServer:
             loaded.append(name)
             await asyncio.sleep(4 * ("-v2-" in name))
 
-        async def close_during_that_load(server, close=StockServer.close):
+        async def close_during_that_load(server, close=stock.StockServer.close):
             while "-v2-" not in loaded[-1]:
                 await asyncio.sleep(0.01)
             await close(server)
 
         monkeypatch.setattr(Vllm, "load_adapter", load_the_last_slowly)
-        monkeypatch.setattr(StockServer, "close", lambda server: asyncio.wait_for(close_during_that_load(server), 60))
+        monkeypatch.setattr(
+            stock.StockServer, "close", lambda server: asyncio.wait_for(close_during_that_load(server), 60)
+        )
         train(settings, "trainer.total_training_steps=2")
         assert len(json.load(urllib.request.urlopen(f"{URL}/v1/models"))["data"]) == 1
 

@@ -44,8 +44,7 @@ class TorchEngine:
         self._max_num_seqs = max_num_seqs
         self._prefill_tokens = prefill_tokens
         self._version = 0
-        self._is_awake = False
-        self._packed: PackedWeights | None = None
+        self._packed: PackedWeights | None = None  # None while it sleeps
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []  # in the order of the decoder's rows
         self._free_memory()
@@ -62,7 +61,7 @@ class TorchEngine:
             job.result.set_result(job.generation)
 
     async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
-        was_awake = self._is_awake
+        was_awake = self._packed is not None
         await self.sleep()
         parameters = dict(self._model.module.named_parameters())
         for name, weight in weights:
@@ -73,14 +72,12 @@ class TorchEngine:
             await self.wake()
 
     async def sleep(self) -> None:
-        self._is_awake = False
-        self._preempt()
         self._packed = None
+        self._preempt()
 
     async def wake(self) -> None:
-        if not self._is_awake:
+        if self._packed is None:
             self._packed = PackedWeights(self._model)
-            self._is_awake = True
         self._start()
 
     def _free_memory(self) -> None:
@@ -106,8 +103,7 @@ class TorchEngine:
 
     async def _run(self) -> None:
         try:
-            while self._is_awake and (self._running or self._waiting):
-                assert self._packed is not None
+            while self._packed is not None and (self._running or self._waiting):
                 try:
                     with self._packed.in_use():
                         self._step()
