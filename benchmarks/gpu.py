@@ -65,14 +65,23 @@ def ceilings():
 
 
 @contextlib.contextmanager
-def profiled(is_wanted):
+def profiled(title, is_wanted=True):
+    """Kernels that overlap add up to more than the time taken. PyTorch's own table would take minutes to make."""
     if not is_wanted:
         yield
         return
-    activity = torch.profiler.ProfilerActivity
+    activity, seconds, calls = torch.profiler.ProfilerActivity, Counter(), Counter()
     with torch.profiler.profile(activities=[activity.CUDA if ON_GPU else activity.CPU]) as profile:
+        started = now()
         yield
-    print(profile.key_averages().table("self_device_time_total", row_limit=25, max_name_column_width=70))
+        taken = now() - started
+    for event in profile.profiler.kineto_results.events():
+        if event.device_type().name == DEVICE.type.upper():
+            seconds[name := event.name()] += event.duration_ns() / 1e9
+            calls[name] += 1
+    print(f"{title}: {taken:.3f} s, and {seconds.total():.3f} s in {calls.total()} kernels")
+    for name, own in seconds.most_common(30):
+        print(f"{own:8.3f} s {calls[name]:7} x {1e6 * own / calls[name]:7.1f} us  {name[:150]}")
 
 
 async def time_tail(engine, work, profiles):
@@ -87,7 +96,7 @@ async def time_tail(engine, work, profiles):
     await seconds(2)
     num_tokens = min(work.max_response // 2, 256)
     if profiles:
-        with profiled(True):
+        with profiled("tail"):
             await seconds(num_tokens)
     return (await seconds(num_tokens + 1) - await seconds(1)) / num_tokens
 
@@ -115,11 +124,11 @@ async def run_steps(work, job, workers, options):
         flops.clear()
         with timed("step"):
             await host.trainer.begin_step(step)
-            with timed("gen"):
+            with profiled("generation", step > options.steps), timed("gen"):
                 groups = await asyncio.gather(*(workers.run_group(GroupTask(at, job.train[at])) for at in ids))
             await workers.begin_training()
             await consumer.receive(groups)
-            with profiled(step > options.steps):
+            with profiled("learner", step > options.steps):
                 metrics = await consumer.train(groups, step, LR, timed)
             with timed("update_actor"):
                 now()

@@ -8,9 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from tests import oracle
 from tests.tiny import MIXED_LAYERS
+from tests.tiny_vision import VISION_FAMILIES
 from verl_like.models.cpu_linear import has_onednn
-from verl_like.models.cpu_packed import FUSED_LAYERS, PackedWeights
+from verl_like.models.cpu_packed import PackedWeights
 from verl_like.models.language_model import LanguageModel
+from verl_like.models.plain_layers import DECODER_LAYERS
 from verl_like.records import Family
 from verl_like.rollout.engines.base import Request, Sampling
 from verl_like.rollout.engines.torch.engine import TorchEngine
@@ -52,7 +54,7 @@ def packed_logits(model):
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
-@pytest.mark.parametrize("family", sorted(name.split(".")[2] for name in FUSED_LAYERS))
+@pytest.mark.parametrize("family", [family for family in DECODER_LAYERS if family not in VISION_FAMILIES])
 def test_fused_layers_give_transformers_logits(tiny_model, family, adapter):
     model, expected = load(tiny_model(family), ADAPTERS[adapter])
     logits, is_fused = packed_logits(model)

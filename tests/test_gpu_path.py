@@ -38,7 +38,8 @@ def test_under_tritons_interpreter_in_bfloat16():
 @pytest.mark.slow
 def test_each_kernel_compiles_for_sm_90_and_gfx942(tmp_path):
     lines = python("-m", "tests.gpu.compile_kernels", TRITON_CACHE_DIR=str(tmp_path)).splitlines()
-    kernels = {"_score", "_gradient", "_step", "_write", "_attend", "_merge"}
+    kernels = {"_score", "_gradient", "_step", "_write", "_attend", "_merge", "_sum_blocks", "_race"}
+    kernels |= {"_side_by_side", "_gated", "_add_and_norm", "_turn_and_store"}
     assert {tuple(line.split()[:2]) for line in lines} == {(arch, k) for arch in ("90", "gfx942") for k in kernels}
 
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
 
 from tests.gpu.device import ON_GPU
-from tests.gpu.test_real_shapes import META, NoLaunch
+from tests.gpu.test_real_shapes import META
 from tests.tiny import FAMILIES
 from verl_like.config.load import load_config
 from verl_like.models import language_model
 from verl_like.models.files import read_model_files
-from verl_like.models.kernels import paged
 from verl_like.models.loading import build_without_weights, vision_of
 from verl_like.models.vision import Vision
 from verl_like.rollout.engines.base import Sampling
@@ -36,8 +36,7 @@ class NothingFromTheHost(TorchFunctionMode):
 def test_a_decode_step_exchanges_nothing_with_the_host(tiny_model, family, uncompiled, monkeypatch):
     monkeypatch.setattr(language_model, "agree", lambda *_: True)
     monkeypatch.setattr(Vision, "use_kernels", lambda self, like: like)
-    for name in ("_write", "_attend", "_merge"):
-        monkeypatch.setattr(paged, name, NoLaunch())
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
     config = load_config([{"model.path": tiny_model(family)}])
     files = read_model_files(config.model)
     module = build_without_weights(files, config.model).to(META, torch.bfloat16)

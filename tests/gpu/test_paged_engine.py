@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import peft
 import pytest
 import torch
 
 from tests.gpu.device import DEVICE, DTYPE, DTYPE_NAME, IN_BFLOAT16
 from tests.replay import Replay
+from tests.test_cpu_packed import ADAPTERS
 from tests.test_engine import STOPS, generate, load, make_requests, tokens_of, true_logprobs
 from tests.test_images import IMAGE_TOKEN, image_groups
 from tests.tiny_vision import write_rows
@@ -25,8 +27,16 @@ slow = pytest.mark.slow
 SMALL = {"num_hidden_layers": 1, "num_key_value_heads": 1}
 
 
-def make_engine(path, max_num_seqs=64, kv_tokens=None):
-    module = load(path).to(DEVICE)
+def load_adapted(path, adapter):
+    module = load(path)
+    if adapter:
+        torch.manual_seed(0)
+        peft.get_peft_model(module, peft.LoraConfig(r=2, init_lora_weights=False, **adapter))
+    return module
+
+
+def make_engine(path, max_num_seqs=64, kv_tokens=None, adapter=None):
+    module = load_adapted(path, adapter).to(DEVICE)
     for weight in module.parameters():
         weight.data = weight.data.to(DTYPE)
     model = LanguageModel(module, DTYPE, 200)
@@ -38,8 +48,8 @@ def assert_same_logprobs(logprobs, expected):
     assert gaps.mean() < 0.1 if IN_BFLOAT16 else gaps.max() < 1e-4
 
 
-def assert_true_logprobs(path, requests, generations):
-    stock, pairs = load(path), list(zip(requests, generations, strict=True))
+def assert_true_logprobs(path, requests, generations, adapter=None):
+    stock, pairs = load_adapted(path, adapter), list(zip(requests, generations, strict=True))
     expected = [value for request, g in pairs for value in true_logprobs(stock, request, g.token_ids)]
     assert_same_logprobs([value for _, generation in pairs for value in generation.logprobs], expected)
 
@@ -48,6 +58,24 @@ def assert_true_logprobs(path, requests, generations):
 def test_each_kind_of_model(tiny_model, family, uncompiled):
     requests = make_requests(Sampling(10, temperature=1.5), 2, 2)
     assert_true_logprobs(tiny_model(family), requests, generate(make_engine(tiny_model(family))[0], requests))
+
+
+@pytest.mark.parametrize(
+    ("settings", "adapter", "fuses"),
+    [
+        ({"family": "qwen2"}, ADAPTERS["uneven"], True),
+        pytest.param({"attention_bias": True, "mlp_bias": True}, ADAPTERS["all"], True, marks=slow),
+        pytest.param({"family": "mistral"}, None, True, marks=slow),
+        pytest.param({"hidden_act": "gelu"}, None, False, marks=slow),
+        pytest.param({}, {"target_modules": ["k_proj"], "use_dora": True}, False, marks=slow),
+        pytest.param({}, {"target_modules": ["k_proj"], "rank_pattern": {"k_proj": 65}}, False, marks=slow),
+    ],
+)
+def test_layers_are_fused_only_where_that_is_right(tiny_model, settings, adapter, fuses, uncompiled):
+    path, requests = tiny_model(**settings), make_requests(Sampling(6), 1, 2)
+    engine, _ = make_engine(path, adapter=adapter)
+    assert engine._paged._fuses == fuses
+    assert_true_logprobs(path, requests, generate(engine, requests), adapter)
 
 
 def test_rows_come_and_go_in_one_compiled_graph(tiny_model, graphs, monkeypatch):

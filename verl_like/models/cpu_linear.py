@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from verl_like.models.plain_layers import is_plain_lora
+
 SLICE_ROWS = 2048
 
 
@@ -74,8 +76,6 @@ def use_onednn(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def use_lean_lora(model: nn.Module) -> None:
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
-    for layer in layers:
-        is_plain = not layer.lora_variant and list(layer.lora_A) == ["default"] and layer.lora_B["default"].bias is None
-        if is_plain and type(layer).__name__ == "Linear" and isinstance(layer.base_layer, OneDnnLinear):
+    for layer in model.modules():
+        if is_plain_lora(layer) and isinstance(layer.base_layer, OneDnnLinear):
             layer.forward = LeanLora(layer)

@@ -15,11 +15,7 @@ from torch.nn.functional import silu
 from verl_like.models.attention import Attention, Layer
 from verl_like.models.cpu_linear import LeanLora, OneDnnLinear, product
 from verl_like.models.language_model import LanguageModel
-
-FUSED_LAYERS = {
-    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
-    for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
-}
+from verl_like.models.plain_layers import head_norms_of, is_plain_layer, projections_of
 
 
 class PackedWeights:
@@ -45,7 +41,7 @@ class PackedWeights:
 def _packed_forwards(module: nn.Module, fuses: bool) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
     if _is_packable(module):
         yield module, _Linears(module)
-    elif fuses and _is_fusable(module):
+    elif fuses and is_plain_layer(module) and all(map(_is_packable, projections_of(module))):
         yield module, _DecoderLayer(module)
     elif type(module).__name__ != "ParamWrapper":  # PEFT's, which changes the weights below it during each call
         for child in module.children():
@@ -54,13 +50,6 @@ def _packed_forwards(module: nn.Module, fuses: bool) -> Iterator[tuple[nn.Module
 
 def _is_packable(module: nn.Module) -> bool:
     return isinstance(module, OneDnnLinear) or isinstance(module.forward, LeanLora)
-
-
-def _is_fusable(layer: Any) -> bool:
-    if f"{type(layer).__module__}.{type(layer).__name__}" not in FUSED_LAYERS or layer.mlp.config.hidden_act != "silu":
-        return False
-    parts = *layer.self_attn.named_children(), *layer.mlp.named_children()
-    return all(_is_packable(part) for name, part in parts if name.endswith("_proj"))
 
 
 class _Linears:
@@ -100,7 +89,7 @@ class _DecoderLayer:
         self._attention_norm, self._mlp_norm = layer.input_layernorm.forward, layer.post_attention_layernorm.forward
         self._index, self._scale, self._head_dim = attention.layer_idx, attention.scaling, attention.head_dim
         self._heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
-        self._head_norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+        self._head_norms = head_norms_of(layer)
         self._signs = attention.o_proj.weight.new_tensor([-1, 1]).repeat_interleave(self._head_dim // 2)
 
     def __call__(

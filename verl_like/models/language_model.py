@@ -53,12 +53,12 @@ class LanguageModel:
                 use_lean_lora(module)
         self.recomputes = False
         self._config = module.config.get_text_config()
-        self._windows = _windows(self._config)
+        self.windows = _windows(self._config)
         self.shares_prompts = False
         """False where tokens also mix outside plain attention. Such a model runs a sequence at a time."""
         self.uses_kernels = False
         """Flash attention for packs, and pages for decoding."""
-        self.num_layers = len(self._windows)
+        self.num_layers = len(self.windows)
         self.heads = 0, 0, 0
         """With kernels: the numbers of query heads and K/V heads, and their width."""
         self.is_static = _is_static(self.backbone if vision else module)
@@ -72,7 +72,7 @@ class LanguageModel:
 
         With `images`, even none, the batch is one row. Positions may have a first axis of 3.
         """
-        arguments = {"position_ids": positions, "use_cache": False, "attend": attend, "windows": self._windows}
+        arguments = {"position_ids": positions, "use_cache": False, "attend": attend, "windows": self.windows}
         return self._enter(lambda: self.backbone(**self._inputs(token_ids, images), **arguments).last_hidden_state)
 
     def _inputs(self, token_ids: Tensor, images: Sequence[Image] | None) -> dict[str, Any]:

@@ -15,9 +15,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from verl_like.models.kernels.chip import await_inputs, chip_of
+
 PAGE = 64
+ATTEND_OPTIONS: dict[str, int] = {}
+MERGE_OPTIONS: dict[str, int] = {}
 TASK_FIELDS = 6
 """First row, number of rows, first page, the first key's index in the rows' sequences, number of keys, slot."""
+
+
+@triton.jit
+def place_in_page(address, like, head, dims, DIM: tl.constexpr, PAGE: tl.constexpr):
+    """Of the token at `address`. The heads of values are numbered after those of keys."""
+    return address.to(like.dtype) + head * PAGE * DIM + dims
 
 
 @triton.jit
@@ -28,7 +38,7 @@ def _write(
     token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_D)
     address = tl.load(addresses + token)
     source, mask = (token * KV_HEADS + head) * DIM + dims, (dims < DIM) & (address != 0)
-    target = (address + layer_offset).to(keys.dtype) + head * PAGE * DIM + dims
+    target = place_in_page(address + layer_offset, keys, head, dims, DIM, PAGE)
     tl.store(target, tl.load(keys + source, mask), mask)
     tl.store(target + KV_HEADS * PAGE * DIM, tl.load(values + source, mask), mask)
 
@@ -37,21 +47,22 @@ def _write(
 def _attend(
     queries, tasks, pages, indices, parts, log_sums, layer_offset, scale, window, num_slots,
     KV_HEADS: tl.constexpr, RATIO: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     kv_head, task = tl.program_id(0), tasks + tl.program_id(1) * 6
-    num_rows = tl.load(task + 1)
+    first_row, num_rows, first_page = tl.load(task), tl.load(task + 1), tl.load(task + 2)
+    first_key, num_keys, slot = tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
+    await_inputs(OVERLAPS)
     if num_rows > 0:
-        first_page, first_key = tl.load(task + 2), tl.load(task + 3)
         # Each line of the products is one head of one row, so any ratio of heads fits.
         lines, dims, in_page = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D), tl.arange(0, PAGE)
         is_used = lines < num_rows * RATIO
-        rows = tl.load(task) + tl.where(is_used, lines // RATIO, 0)
+        rows = first_row + tl.where(is_used, lines // RATIO, 0)
         heads = (rows * KV_HEADS + kv_head) * RATIO + lines % RATIO
         line_mask = is_used[:, None] & (dims < DIM)[None, :]
         query = tl.load(queries + heads[:, None] * DIM + dims[None, :], line_mask, other=0.0)
         newest = tl.load(indices + rows) - first_key
-        end = tl.minimum(tl.load(task + 4), tl.max(newest, 0) + 1)
+        end = tl.minimum(num_keys, tl.max(newest, 0) + 1)
         start = tl.maximum(tl.min(newest, 0) - window + 1, 0)
         within = (kv_head * PAGE + in_page[:, None]) * DIM + dims[None, :]
 
@@ -72,7 +83,7 @@ def _attend(
             top, total = new_top, total * rescale + tl.sum(shares, 1)
 
         total = tl.maximum(total, 1e-30)  # a line may have seen nothing
-        slots = heads * num_slots + tl.load(task + 5)
+        slots = heads * num_slots + slot
         tl.store(parts + slots[:, None] * DIM + dims[None, :], output / total[:, None], line_mask)
         tl.store(log_sums + slots, top + tl.log(total), is_used)
 
@@ -80,11 +91,12 @@ def _attend(
 @triton.jit
 def _merge(
     parts, log_sums, slots_used, outputs, HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     head, dims = tl.program_id(0), tl.arange(0, BLOCK_D)
     is_used = tl.arange(0, SLOTS) < tl.load(slots_used + head // HEADS)
     slots = head * SLOTS + tl.arange(0, SLOTS)
+    await_inputs(OVERLAPS)
     log_sum = tl.load(log_sums + slots, is_used, other=-1e30)
     shares = tl.exp(log_sum - tl.max(log_sum, 0))
     part = tl.load(parts + slots[:, None] * DIM + dims[None, :], is_used[:, None] & (dims < DIM)[None, :], other=0.0)
@@ -130,11 +142,14 @@ def attend(
     parts = queries.new_empty(num_rows, heads, num_slots, dim, dtype=torch.float32)
     log_sums, outputs, ratio = parts.new_empty(parts.shape[:3]), torch.empty_like(queries), heads // kv_heads
     # Wide heads leave shared memory for fewer pages in flight.
-    stages = {"num_stages": 1} if dim * queries.element_size() > 256 else {}
+    stages = {"num_stages": 1} if dim * queries.element_size() > 256 else ATTEND_OPTIONS
+    launch = chip_of(queries.device).launch
     _attend[kv_heads, len(tasks)](
         *(queries, tasks, pages, indices, parts, log_sums, layer_offset, scale or dim**-0.5, window or 2**30),
         *(num_slots, kv_heads, ratio, dim, PAGE, _lines(ratio), _block(dim)),
-        **stages,
+        **launch | stages,
     )
-    _merge[(num_rows * heads,)](parts, log_sums, slots_used, outputs, heads, dim, num_slots, _block(dim))
+    _merge[(num_rows * heads,)](
+        parts, log_sums, slots_used, outputs, heads, dim, num_slots, _block(dim), **launch, **MERGE_OPTIONS
+    )
     return outputs

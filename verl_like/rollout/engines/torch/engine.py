@@ -11,7 +11,7 @@ from torch import Tensor
 from verl_like.errors import RunError
 from verl_like.models.cpu_packed import PackedWeights
 from verl_like.models.language_model import LanguageModel
-from verl_like.rollout.engines.base import Generation, Request
+from verl_like.rollout.engines.base import Generation, Request, check_finite
 from verl_like.rollout.engines.torch.decoders import Context, Decoder, PlainDecoder, SharedPromptDecoder
 from verl_like.rollout.engines.torch.sampling import sample
 
@@ -25,14 +25,18 @@ class Job:
     def context(self) -> Context:
         return Context(self.request.token_ids + tuple(self.generation.token_ids), self.request.images)
 
-    def append(self, token_id: int, logprob: float, version: int) -> None:
+    def extend(self, token_ids: list[int], logprobs: list[float], version: int) -> None:
+        """Takes tokens up to the response's end."""
         generation, sampling = self.generation, self.request.sampling
-        generation.token_ids.append(token_id)
-        generation.logprobs.append(logprob)
-        generation.versions.append(version)
-        stopped = token_id in sampling.stop_token_ids
-        if stopped or len(generation.token_ids) >= sampling.max_tokens:
-            generation.finish_reason = "stop" if stopped else "length"
+        token_ids = token_ids[: sampling.max_tokens - len(generation.token_ids)]
+        if stops := sampling.stop_token_ids.intersection(token_ids):
+            token_ids = token_ids[: min(map(token_ids.index, stops)) + 1]
+        check_finite(sum(logprobs := logprobs[: len(token_ids)]))
+        generation.token_ids += token_ids
+        generation.logprobs += logprobs
+        generation.versions += [version] * len(token_ids)
+        if stops or len(generation.token_ids) >= sampling.max_tokens:
+            generation.finish_reason = "stop" if stops else "length"
             self.result.set_result(generation)
 
 
@@ -139,7 +143,7 @@ class TorchEngine:
         logits, requests = self._model.logits(hidden_states), [job.request for job in jobs]
         positions = [len(job.request.token_ids) + len(job.generation.token_ids) for job in jobs]
         for job, (token_id, logprob) in zip(jobs, sample(logits, requests, positions), strict=True):
-            job.append(token_id, logprob, self._version)
+            job.extend([token_id], [logprob], self._version)
 
     def _admit(self) -> list[Job]:
         num_running = len(self._running)

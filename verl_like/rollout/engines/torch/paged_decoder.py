@@ -15,10 +15,12 @@ from torch import Tensor
 
 from verl_like.models.attention import Layer
 from verl_like.models.kernels import paged, upload
+from verl_like.models.kernels.chip import chip_of
 from verl_like.models.kernels.paged import PAGE
 from verl_like.models.language_model import LanguageModel
 from verl_like.rollout.engines.base import Generation, Request, Sampling
 from verl_like.rollout.engines.torch.decoders import Context, Prefilled, Store, prefill
+from verl_like.rollout.engines.torch.fused_layers import can_fuse, fused_hidden_states
 from verl_like.rollout.engines.torch.pages import PagePool, Tasks
 from verl_like.rollout.engines.torch.sampling import sample_alike
 
@@ -51,8 +53,8 @@ class PagedDecoder:
         self._model, self.pool, device = model, PagePool(model), model.device
         self._prompts: dict[Context, _Prompt] = {}
         self._rows: list[_Row] = []
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-        self._spread = max(PROGRAMS_PER_PROCESSOR * processors // model.heads[1], 1)
+        self._spread = max(PROGRAMS_PER_PROCESSOR * chip_of(device).processors // model.heads[1], 1)
+        self._fuses = can_fuse(model)
 
         max_rows, zeros = bucket_of(max_rows), functools.partial(torch.zeros, dtype=torch.int64, device=device)
         self._columns, self._pages, self._step = zeros(9, max_rows), zeros(MAX_PAGES), zeros(1)
@@ -98,8 +100,8 @@ class PagedDecoder:
         self._prompts, self._rows = {}, []
         self.pool.clear()
 
-    def burst(self, jobs: Sequence[tuple[Request, Generation]]) -> list[list[tuple[int, float]]]:
-        """The next tokens of each row, with their log-probs. Each has sampled its first token already."""
+    def burst(self, jobs: Sequence[tuple[Request, Generation]]) -> list[tuple[list[int], list[float]]]:
+        """The next tokens of each row, and their log-probs. Each has sampled its first token already."""
         num_steps = min(BURST_STEPS, max(r.sampling.max_tokens - len(g.token_ids) for r, g in jobs))
         kinds = tuple(sorted({request.sampling.noise for request, _ in jobs}, key=repr))
         order, bucket = self._prepare(jobs, kinds, num_steps), bucket_of(len(jobs))
@@ -107,7 +109,7 @@ class PagedDecoder:
         for _ in range(num_steps):
             self._graphs.run(bucket, kinds, step) if self._graphs else step()
         token_ids, logprobs = self._results[:num_steps, :, : len(jobs)].cpu()[..., np.argsort(order)].permute(1, 2, 0)
-        return [list(zip(*row, strict=True)) for row in zip(token_ids.long().tolist(), logprobs.tolist(), strict=True)]
+        return list(zip(token_ids.long().tolist(), logprobs.tolist(), strict=True))
 
     def _max_tasks(self, bucket: int) -> int:
         """Whole runs of pages, and a last, shorter one for each row and each block of a prompt's rows."""
@@ -159,21 +161,28 @@ class PagedDecoder:
         addresses = self._pages[first_page + own // PAGE] + own % PAGE * self.pool.token_stride
         tables = self._tasks[: self._max_tasks(bucket)], self._pages, indices.int(), slots_used
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            self._write(addresses, key, value, layer)
-            output = paged.attend(
-                query[0].transpose(0, 1),
+        model, positions = self._model, indices + shift
+
+        def attend(queries: Tensor, layer: Layer) -> Tensor:
+            return paged.attend(
+                queries,
                 *tables,
-                kv_heads=key.shape[1],
+                kv_heads=model.heads[1],
                 num_slots=_slots_of(bucket),
                 layer_offset=layer.index * self.pool.layer_stride,
                 scale=layer.scale,
                 window=layer.window,
             )
-            return output.transpose(0, 1)[None]
 
-        logits = self._model.logits(self._model.hidden_states(token_ids[None], (indices + shift)[None], attend)[0])
-        keys = torch.stack([seeds, indices + 1], dim=1)
+        def write_and_attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+            self._write(addresses, key, value, layer)
+            return attend(query[0].transpose(0, 1), layer).transpose(0, 1)[None]
+
+        if self._fuses:
+            states = fused_hidden_states(model, token_ids, positions, addresses, self.pool.layer_stride, attend)
+        else:
+            states = model.hidden_states(token_ids[None], positions[None], write_and_attend)[0]
+        logits, keys = model.logits(states), torch.stack([seeds, indices + 1], dim=1)
         results = [torch.stack(sample_alike(logits, sampling, keys)) for sampling in kinds]
         result = results[0] if len(kinds) == 1 else torch.stack(results).gather(0, kind.expand(1, 2, -1))[0]
         token_ids.copy_(result[0])

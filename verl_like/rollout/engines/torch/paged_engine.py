@@ -7,7 +7,7 @@ import torch
 from verl_like.models.kernels import require
 from verl_like.models.language_model import LanguageModel
 from verl_like.records import Family
-from verl_like.rollout.engines.base import Request, Sampling, check_finite
+from verl_like.rollout.engines.base import Request, Sampling
 from verl_like.rollout.engines.torch.decoders import Context
 from verl_like.rollout.engines.torch.engine import Job, TorchEngine
 from verl_like.rollout.engines.torch.paged_decoder import MAX_PAGES, PagedDecoder
@@ -61,12 +61,8 @@ class PagedEngine(TorchEngine):
 
     def _burst(self) -> None:
         bursts = self._paged.burst([(job.request, job.generation) for job in self._running])
-        for job, choices in zip(self._running, bursts, strict=True):
-            for token_id, logprob in choices:
-                if job.result.done():
-                    break
-                check_finite(logprob)
-                job.append(token_id, logprob, self._version)
+        for job, (token_ids, logprobs) in zip(self._running, bursts, strict=True):
+            job.extend(token_ids, logprobs, self._version)
 
     @torch.inference_mode()
     def _decodes_rightly(self) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from verl_like.rollout.engines.base import Request, Sampling, check_finite
+from verl_like.models.kernels import uses_kernels
+from verl_like.rollout.engines.base import Request, Sampling
 
 BLOCK = 128
 # The nucleus nearly always lies among this many tokens, and finding them is far cheaper than a full sort.
@@ -23,13 +24,16 @@ def sample(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]
         keys = torch.tensor([(requests[row].seed, positions[row]) for row in rows], device=logits.device)
         token_ids, logprobs = sample_alike(logits if len(rows) == len(requests) else logits[rows], sampling, keys)
         choices.update(zip(rows, zip(token_ids.tolist(), logprobs.tolist(), strict=True), strict=True))
-    for _, logprob in choices.values():
-        check_finite(logprob)
     return [choices[row] for row in range(len(requests))]
 
 
 def sample_alike(logits: Tensor, sampling: Sampling, keys: Tensor) -> tuple[Tensor, Tensor]:
     """`keys` has a seed and a position for each row. On a GPU, nothing here waits for a value."""
+    is_whole = sampling.temperature > 0 and sampling.top_k is None and sampling.top_p == 1
+    if is_whole and uses_kernels(logits.device, logits.dtype):
+        from verl_like.models.kernels.draw import draw
+
+        return draw(logits, sampling.temperature, keys, BLOCK)
     if sampling.temperature not in (0, 1):
         logits = logits.float() / sampling.temperature
     probs = logits.softmax(-1, dtype=torch.float32)
