@@ -34,7 +34,7 @@ def launch_all():
         options = {"kv_heads": kv_heads, "num_slots": 64, "layer_offset": 0, "scale": None, "window": None}
         paged.attend(zeros(2, kv_heads * ratio, dim), *tables, **options)
     draw.draw(logits, 1, zeros(2, 2, dtype=torch.int64), 128)
-    for rows, rank in ((4, 0), (32, 1), (320, 64)):
+    for rows, rank in ((4, 0), (32, 1), (128, 1), (320, 64)):
         adapter = (zeros(rank, 2048), zeros(256, rank), 1.0) if rank else ()
         linear = products.Linear(zeros(256, 2048), zeros(256), *adapter)
         parts = products.side_by_side(zeros(rows, 2048), [linear] * 3)

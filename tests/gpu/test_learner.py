@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.gpu.device import DEVICE, DTYPE_NAME, IN_BFLOAT16, ON_GPU
 from tests.oracle import relative_error
@@ -12,6 +13,7 @@ from tests.test_gradients import KL_AND_ENTROPY, LORA
 from tests.test_images import image_groups
 from tests.tiny import FAMILIES
 from tests.tiny_vision import VISION_FAMILIES, write_rows
+from verl_like.config.plan import Sharding
 
 pytestmark = pytest.mark.gpu
 slow = pytest.mark.slow
@@ -39,6 +41,19 @@ def test_each_family(tiny_model, family, uncompiled):
 def test_each_vision_family(tiny_model, family, tmp_path, uncompiled):
     groups = image_groups(tiny_model(family), write_rows(tmp_path / "rows.parquet"))
     assert_right_gradient(replay_of(tiny_model(family), *KL_AND_ENTROPY, groups=groups, token_budget=200))
+
+
+@slow
+@pytest.mark.parametrize("offloads", [False, True])
+def test_fsdp2_on_one_rank(tiny_model, offloads, uncompiled, monkeypatch):
+    for library in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if ON_GPU else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        layout = {"sharding": Sharding(1, offloads, offloads), "takes_turns": offloads}
+        assert_right_gradient(replay_of(tiny_model("qwen3"), *KL_AND_ENTROPY, groups=random_groups(2), **layout))
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(

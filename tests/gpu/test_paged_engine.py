@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from tests.gpu.device import DEVICE, DTYPE, DTYPE_NAME, IN_BFLOAT16
+from tests.gpu.device import DEVICE, DTYPE, DTYPE_NAME, IN_BFLOAT16, ON_GPU
 from tests.replay import Replay
 from tests.test_cpu_packed import ADAPTERS
 from tests.test_engine import STOPS, generate, load, make_requests, tokens_of, true_logprobs
@@ -15,6 +15,7 @@ from tests.tiny_vision import write_rows
 from verl_like.config.sizes import KERNEL_SWITCH
 from verl_like.errors import RunError
 from verl_like.models.kernels import paged
+from verl_like.models.kernels.chip import Chip
 from verl_like.models.language_model import LanguageModel
 from verl_like.rollout.engines.base import Request, Sampling
 from verl_like.rollout.engines.torch import pages
@@ -76,6 +77,21 @@ def test_layers_are_fused_only_where_that_is_right(tiny_model, settings, adapter
     engine, _ = make_engine(path, adapter=adapter)
     assert engine._paged._fuses == fuses
     assert_true_logprobs(path, requests, generate(engine, requests), adapter)
+
+
+@slow
+@pytest.mark.skipif(not ON_GPU, reason="too slow to interpret")
+@pytest.mark.parametrize("adapter", [None, ADAPTERS["all"]])
+def test_wide_layers_and_many_rows_give_the_same_whether_kernels_overlap_or_not(
+    tiny_model, adapter, uncompiled, monkeypatch
+):
+    path = tiny_model("qwen3", hidden_size=1024, intermediate_size=2048, head_dim=128, initializer_range=0.03)
+    requests = make_requests(Sampling(100, stop_token_ids=frozenset([7, 8, 9])), 2, 65)
+    overlapped = generate(make_engine(path, 256, adapter=adapter)[0], requests)
+    assert_true_logprobs(path, requests, overlapped, adapter)
+    monkeypatch.setattr(Chip, "launch", {"OVERLAPS": False})
+    in_turn = generate(make_engine(path, 256, adapter=adapter)[0], requests)
+    assert [generation.logprobs for generation in in_turn] == [generation.logprobs for generation in overlapped]
 
 
 def test_rows_come_and_go_in_one_compiled_graph(tiny_model, graphs, monkeypatch):

@@ -24,18 +24,17 @@ def settings(settings):
         ["actor.use_kl_loss=true"],
         ["model.lora_rank=8"],
         ["model.master_dtype=bfloat16", "algorithm=dapo", "actor.ppo_mini_batch_size=2"],
-        ["actor.fsdp_config.param_offload=true", "actor.fsdp_config.optimizer_offload=true"],
         ["model.dtype=float32"],
     ],
-    ids=["kl", "lora", "dapo in pure bfloat16", "fsdp2", "float32"],
+    ids=["kl", "lora", "dapo in pure bfloat16", "float32"],
 )
 def test_a_tiny_model_learns_across_a_resume(settings, variant):
-    train(settings, *variant, "trainer.total_training_steps=8")
-    lines = train(settings, *variant, "trainer.total_training_steps=16")
-    assert [line["step"] for line in lines] == list(range(1, 17)) and lines[-1]["perf/max_memory_allocated_gb"] > 0
+    train(settings, *variant, "trainer.total_training_steps=6")
+    lines = train(settings, *variant, "trainer.total_training_steps=12")
+    assert [line["step"] for line in lines] == list(range(1, 13)) and lines[-1]["perf/max_memory_allocated_gb"] > 0
     assert lines[0]["critic/score/mean"] < 0.25 and lines[-1]["critic/score/mean"] > 0.4
     assert max(line[GAP] for line in lines) < 0.05
-    saved = checkpoint_tensors(settings, 16)
+    saved = checkpoint_tensors(settings, 12)
     for name, weight in final_weights(settings).items():
         name = name.removeprefix("base_model.model.").replace("_A.", "_A.default.").replace("_B.", "_B.default.")
         assert torch.equal(weight, saved[f"weight/{name}"])

@@ -27,7 +27,7 @@ TASK_FIELDS = 6
 @triton.jit
 def place_in_page(address, like, head, dims, DIM: tl.constexpr, PAGE: tl.constexpr):
     """Of the token at `address`. The heads of values are numbered after those of keys."""
-    return address.to(like.dtype) + head * PAGE * DIM + dims
+    return tl.multiple_of(address.to(like.dtype), 16) + head * PAGE * DIM + dims
 
 
 @triton.jit
