@@ -18,8 +18,6 @@ from torch import Tensor
 from verl_like.models.kernels.chip import await_inputs, chip_of
 
 PAGE = 64
-ATTEND_OPTIONS: dict[str, int] = {}
-MERGE_OPTIONS: dict[str, int] = {}
 TASK_FIELDS = 6
 """First row, number of rows, first page, the first key's index in the rows' sequences, number of keys, slot."""
 
@@ -142,14 +140,12 @@ def attend(
     parts = queries.new_empty(num_rows, heads, num_slots, dim, dtype=torch.float32)
     log_sums, outputs, ratio = parts.new_empty(parts.shape[:3]), torch.empty_like(queries), heads // kv_heads
     # Wide heads leave shared memory for fewer pages in flight.
-    stages = {"num_stages": 1} if dim * queries.element_size() > 256 else ATTEND_OPTIONS
+    stages = {"num_stages": 1} if dim * queries.element_size() > 256 else {}
     launch = chip_of(queries.device).launch
     _attend[kv_heads, len(tasks)](
         *(queries, tasks, pages, indices, parts, log_sums, layer_offset, scale or dim**-0.5, window or 2**30),
         *(num_slots, kv_heads, ratio, dim, PAGE, _lines(ratio), _block(dim)),
         **launch | stages,
     )
-    _merge[(num_rows * heads,)](
-        parts, log_sums, slots_used, outputs, heads, dim, num_slots, _block(dim), **launch, **MERGE_OPTIONS
-    )
+    _merge[(num_rows * heads,)](parts, log_sums, slots_used, outputs, heads, dim, num_slots, _block(dim), **launch)
     return outputs
