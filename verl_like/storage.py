@@ -89,5 +89,15 @@ def move(source: AnyPath, destination: AnyPath) -> None:
             moved = destination.path + file.removeprefix(source.path)
             source.fs.makedirs(moved.rpartition("/")[0], exist_ok=True)
             source.fs.mv(file, moved)
-        if source.exists():
-            source.fs.rm(source.path, recursive=True)
+        remove_folder(source)
+
+
+def remove_folder(folder: AnyPath) -> None:
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    # Files first. A recursive removal has no order, and an S3 server on a disk refuses a folder that is not empty.
+    if files := folder.fs.find(folder.path):
+        folder.fs.rm(files)
+    if folder.exists():
+        folder.fs.rm(folder.path, recursive=True)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import shutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from safetensors.torch import save
 
 from verl_like.config.render import hide_secrets
 from verl_like.errors import RunError
-from verl_like.storage import AnyPath
+from verl_like.storage import AnyPath, remove_folder
 from verl_like.weights.broadcast import Named
 from verl_like.weights.stored_form import StoredForm
 
@@ -54,10 +53,7 @@ class AdapterStore:
         with self._explaining():
             for adapter in list(self.folder.glob(f"{self._run}-v*")):
                 if self.owns(adapter.name) and adapter.name not in keep:
-                    if isinstance(adapter, Path):
-                        shutil.rmtree(adapter, ignore_errors=True)
-                    else:
-                        adapter.fs.rm(adapter.path, recursive=True)
+                    remove_folder(adapter)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
