@@ -187,14 +187,18 @@ class Oracle:
         loss.backward()
         return {name: parameter.grad for name, parameter in model.named_parameters() if name in weights}, metrics
 
-    def train(self, mini_batches):
-        """The weights after the step."""
+    def train(self, mini_batches, gradients=None):
+        """The weights after the step. `gradients`, one set for each update, take the place of its own."""
         model, optim = copy.deepcopy(self.model), self.config.actor.optim
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         adam = torch.optim.AdamW(trained.values(), optim.lr, optim.betas, weight_decay=optim.weight_decay)
-        for groups in mini_batches:
+        for number, groups in enumerate(mini_batches):
             adam.zero_grad()
-            self.loss(model, groups)[0].backward()
+            if gradients:
+                for name, parameter in trained.items():
+                    parameter.grad = gradients[number][name]
+            else:
+                self.loss(model, groups)[0].backward()
             torch.nn.utils.clip_grad_norm_(trained.values(), optim.clip_grad)
             adam.step()
         return {name: parameter.detach() for name, parameter in trained.items()}

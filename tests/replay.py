@@ -188,10 +188,12 @@ class Replay:
 
 
 def assert_equals_oracle(replay):
-    metrics, expected_metrics = replay.run(), []
+    metrics, expected_metrics, gradients = replay.run(), [], []
     for (weights, gradient), groups in zip(replay.updates, replay.mini_batches, strict=True):
         expected, of_update = replay.oracle.gradient(weights, groups)
         expected_metrics.append(of_update)
+        gradients.append(expected)
         assert relative_error(gradient, expected) < 1e-5
-    assert relative_error(replay.change(), replay.change(replay.oracle.train(replay.mini_batches))) < 1e-3
+    # On a path of its own, the oracle's rounding could send a token to another expert, and all later updates astray.
+    assert relative_error(replay.change(), replay.change(replay.oracle.train(replay.mini_batches, gradients))) < 1e-3
     return metrics, {name: np.mean([update[name] for update in expected_metrics]) for name in expected_metrics[0]}
