@@ -10,22 +10,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-import transformers
-from torch import Tensor
 
-from verl_like.cluster import collectives
-from verl_like.cluster.collectives import Rendezvous
-from verl_like.cluster.hardware import select_device, set_environment, share_cores, show_only
-from verl_like.cluster.host import Host
-from verl_like.cluster.ray.files import FolderTicket
-from verl_like.config.plan import Device, MemoryPlan
-from verl_like.config.schema import Config
-from verl_like.errors import ConfigError
-from verl_like.models.files import read_model_files
-from verl_like.records import Episode, Group
-from verl_like.rollout.episodes import GroupTask, RolloutWorker
-from verl_like.rollout.user_code import UserCode, UserPools
-from verl_like.weights.broadcast import Broadcast, BrokenChannel, Named, checksum
+from verl_like.garbage import uncollected
+
+with uncollected():  # each worker's process begins here
+    import transformers
+    from torch import Tensor
+
+    from verl_like.cluster import collectives
+    from verl_like.cluster.collectives import Rendezvous
+    from verl_like.cluster.hardware import select_device, set_environment, share_cores, show_only
+    from verl_like.cluster.host import Host
+    from verl_like.cluster.ray.files import FolderTicket
+    from verl_like.config.plan import Device, MemoryPlan
+    from verl_like.config.schema import Config
+    from verl_like.errors import ConfigError
+    from verl_like.models.files import read_model_files
+    from verl_like.records import Episode, Group
+    from verl_like.rollout.episodes import GroupTask, RolloutWorker
+    from verl_like.rollout.user_code import UserCode, UserPools
+    from verl_like.weights.broadcast import Broadcast, BrokenChannel, Named, checksum
 
 
 @dataclass(frozen=True)
