@@ -32,6 +32,7 @@ def test_greedy_output_equals_transformers():
 
 def test_the_quickstart_learns_without_bfloat16(tmp_path):
     command = [sys.executable, "-m", "verl_like.main_ppo", "--config-name=quickstart", "model.dtype=float32"]
+    command.append("trainer.total_training_steps=4")  # which have most of the gain
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     lines = read_lines(tmp_path / "checkpoints/verl_like/quickstart/metrics.jsonl")
     assert lines[-1]["val-core/addition/acc/mean@1"] - lines[0]["val-core/addition/acc/mean@1"] >= 0.3

@@ -39,7 +39,8 @@ def install(engine, folder):
     settings = {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     # Only the modules in use get compiled, the first time. Without that, each start takes twice as long.
     startup = f"import os, sys; sys.dont_write_bytecode = False; os.environ.update({settings}); import torchvision_ops"
-    (packages / "cpu_engine.pth").write_text(startup + "\n")
+    # Collecting garbage at the usual rate takes a quarter of the imports' time.
+    (packages / "cpu_engine.pth").write_text(f"import gc; gc.set_threshold(100_000)\n{startup}\n")
 
 
 if __name__ == "__main__":

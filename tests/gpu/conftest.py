@@ -9,7 +9,8 @@ import torch
 IS_INTERPRETED = os.getenv("TRITON_INTERPRET") == "1"
 if IS_INTERPRETED:
     import tests.gpu.flash_stand_in
-    import tests.gpu.interpreter_bfloat16  # noqa: F401
+    import tests.gpu.interpreter_bfloat16
+    import tests.gpu.interpreter_speed  # noqa: F401
 elif not torch.cuda.is_available():
     collect_ignore_glob = ["test_*.py"]
 
