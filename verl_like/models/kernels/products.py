@@ -18,9 +18,10 @@ from torch import Tensor
 
 from verl_like.models.kernels.chip import await_inputs, chip_of
 
+# With more rows, arithmetic begins to decide, and there the vendor's library is at home.
+MAX_ROWS = 128
 MAX_RANK = 64
 MAX_PARTS = 8
-PREFETCH = 512
 _WEIGHT, _BIAS, _DOWN, _UP, _SCALE, _WIDTH, _RANK, _HAS_BIAS = map(tl.constexpr, range(8))
 
 
@@ -47,14 +48,6 @@ def _load(matrix, rows, num_rows, columns, width):
 
 
 @triton.jit
-def _prefetch(linear, columns, start, depth, OVERLAPS: tl.constexpr, PREFETCH: tl.constexpr):
-    if OVERLAPS and PREFETCH > 0:
-        lines = tl.minimum(start + tl.arange(0, PREFETCH // 64) * 64, depth - 1)
-        addresses = linear[_WEIGHT] + tl.minimum(columns, linear[_WIDTH] - 1)[:, None] * depth + lines[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)
-
-
-@triton.jit
 def _accumulate(inputs, linear, total, inner, columns, depths, depth):
     weights = _load(linear[_WEIGHT], columns, linear[_WIDTH], depths, depth)
     total = tl.dot(inputs, tl.trans(weights), total, input_precision="ieee")
@@ -78,7 +71,7 @@ def _finish(linear, total, inner, columns, adds_bias):
 @triton.jit(do_not_specialize=["num_rows", "steps"])
 def _side_by_side(
     inputs, outputs, linears, num_rows, depth, width, steps, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, RANK: tl.constexpr, PREFETCH: tl.constexpr, OVERLAPS: tl.constexpr,
+    DEPTH: tl.constexpr, RANK: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     rows, tile, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
     outputs += (part * num_rows + rows[:, None]) * width
@@ -86,7 +79,6 @@ def _side_by_side(
         own_width = linears[index][_WIDTH]
         if (tile >= 0) & (tile * COLUMNS < own_width):
             columns = tile * COLUMNS + tl.arange(0, COLUMNS)
-            _prefetch(linears[index], columns, part * steps * DEPTH, depth, OVERLAPS, PREFETCH)
             await_inputs(OVERLAPS)
             total, inner = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, RANK], tl.float32)
             for step in range(part * steps, (part + 1) * steps):
@@ -102,11 +94,9 @@ def _side_by_side(
 @triton.jit(do_not_specialize=["num_rows"])
 def _gated(
     inputs, outputs, gate, up, num_rows, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    RANK: tl.constexpr, PREFETCH: tl.constexpr, OVERLAPS: tl.constexpr,
+    RANK: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    _prefetch(gate, columns, 0, depth, OVERLAPS, PREFETCH)
-    _prefetch(up, columns, 0, depth, OVERLAPS, PREFETCH)
     await_inputs(OVERLAPS)
     gates, gate_inner = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, RANK], tl.float32)
     ups, up_inner = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, RANK], tl.float32)
@@ -173,5 +163,5 @@ def _options(inputs: Tensor, tile: Tile, linears: Sequence[Linear], at_once: int
     rank = max(triton.next_power_of_2(most), 16)
     stage_bytes = (tile.rows + at_once * (tile.columns + (most and rank))) * tile.depth * inputs.element_size()
     stages = max(min(tile.stages, chip.shared_bytes // stage_bytes), 1)
-    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth, "RANK": rank, "PREFETCH": PREFETCH}
+    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth, "RANK": rank}
     return sizes | {"num_warps": tile.warps, "num_stages": stages} | chip.launch

@@ -17,6 +17,7 @@ from verl_like.models.attention import Layer
 from verl_like.models.kernels import paged, upload
 from verl_like.models.kernels.chip import chip_of
 from verl_like.models.kernels.paged import PAGE
+from verl_like.models.kernels.products import MAX_ROWS
 from verl_like.models.language_model import LanguageModel
 from verl_like.rollout.engines.base import Generation, Request, Sampling
 from verl_like.rollout.engines.torch.decoders import Context, Prefilled, Store, prefill
@@ -178,7 +179,7 @@ class PagedDecoder:
             self._write(addresses, key, value, layer)
             return attend(query[0].transpose(0, 1), layer).transpose(0, 1)[None]
 
-        if self._fuses:
+        if self._fuses and bucket <= MAX_ROWS:
             states = fused_hidden_states(model, token_ids, positions, addresses, self.pool.layer_stride, attend)
         else:
             states = model.hidden_states(token_ids[None], positions[None], write_and_attend)[0]
