@@ -32,6 +32,7 @@ from verl_like.rollout.engines.servers import stock
 from verl_like.rollout.engines.servers.engine import ServerEngine
 from verl_like.rollout.engines.servers.plan import plan_server
 from verl_like.rollout.engines.servers.vllm import Vllm
+from verl_like.storage import as_path, remove_folder
 from verl_like.weights import adapters
 
 LORA_ASYNC = {
@@ -251,7 +252,7 @@ class TestOneServer:
         assert_sound(settings, 12)
         assert calls["/version"] > 2 and "wait until it is back" in caplog.text and "bucket is busy" in caplog.text
 
-    def test_adapters_and_checkpoints_go_through_s3(self, settings, tmp_path):
+    def test_adapters_and_checkpoints_go_through_s3(self, settings, tmp_path, monkeypatch):
         # The S3 server keeps its objects as files, so its folder is what a mount of the bucket would show.
         (tmp_path / "s3/bucket").mkdir(parents=True)
         rclone = [
@@ -280,6 +281,11 @@ class TestOneServer:
             for steps in (6, 12):
                 settings["trainer.total_training_steps"] = steps
                 output = output_of(*command(settings), env=os.environ | access, stderr=subprocess.STDOUT)
+            for name, value in access.items():
+                monkeypatch.setenv(name, value)
+            for number in range(20):  # since the order of a recursive removal goes by the names' hashes
+                (folder := as_path(f"s3://bucket/adapters/{number}")).joinpath("file").write_text("text")
+                remove_folder(folder)
         finally:
             s3.kill()
         assert "Resuming from s3://bucket/run/global_step_6" in output
