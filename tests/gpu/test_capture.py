@@ -44,7 +44,8 @@ def test_a_decode_step_exchanges_nothing_with_the_host(tiny_model, family, uncom
         model = language_model.LanguageModel(module, torch.bfloat16, 100, vision=vision_of(module, files, config))
     decoder = PagedDecoder(model, 4)
     with torch.inference_mode(), NothingFromTheHost():
-        decoder._advance(4, (Sampling(0), Sampling(0, 0), Sampling(0, 0.7, 0.9), Sampling(0, 1, 0.9, 5)))
+        for fuses in {False, decoder.max_fused_rows > 0}:
+            decoder._advance(4, (Sampling(0), Sampling(0, 0), Sampling(0, 0.7, 0.9), Sampling(0, 1, 0.9, 5)), fuses)
     assert model.is_static
 
 

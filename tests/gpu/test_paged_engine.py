@@ -18,7 +18,7 @@ from verl_like.models.kernels import paged
 from verl_like.models.kernels.chip import Chip
 from verl_like.models.language_model import LanguageModel
 from verl_like.rollout.engines.base import Request, Sampling
-from verl_like.rollout.engines.torch import pages
+from verl_like.rollout.engines.torch import paged_decoder, pages
 from verl_like.rollout.engines.torch.engine import TorchEngine
 from verl_like.rollout.engines.torch.paged_engine import PagedEngine
 
@@ -75,7 +75,7 @@ def test_each_kind_of_model(tiny_model, family, uncompiled):
 def test_layers_are_fused_only_where_that_is_right(tiny_model, settings, adapter, fuses, uncompiled):
     path, requests = tiny_model(**settings), make_requests(Sampling(6), 1, 2)
     engine, _ = make_engine(path, adapter=adapter)
-    assert engine._paged._fuses == fuses
+    assert (engine._paged.max_fused_rows > 0) == fuses
     assert_true_logprobs(path, requests, generate(engine, requests), adapter)
 
 
@@ -95,6 +95,7 @@ def test_wide_layers_and_many_rows_give_the_same_whether_kernels_overlap_or_not(
 
 
 def test_rows_come_and_go_in_one_compiled_graph(tiny_model, graphs, monkeypatch):
+    monkeypatch.setattr(paged_decoder, "MAX_ROWS", 2)  # so the last rows change to the fused layers
     path, requests = tiny_model("qwen3", **SMALL), make_requests(Sampling(20, 1.5, 0.95, None, STOPS), 3, 2)
     requests[1] = dataclasses.replace(requests[1], sampling=Sampling(3, top_k=20))
     engine, _ = make_engine(path, max_num_seqs=5)
@@ -135,8 +136,12 @@ def test_graphs_outlive_their_pages_and_see_new_weights(tiny_model, uncompiled):
     assert_true_logprobs(tiny_model(seed=1, **SMALL), requests, generate(engine, requests))
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("qwen3_vl", marks=slow)])
-def test_images(tiny_model, tmp_path, family, uncompiled):
+@pytest.mark.parametrize(
+    ("family", "fused_rows"),
+    [("qwen2_5_vl", 128), *(pytest.param(*case, marks=slow) for case in [("qwen2_5_vl", 0), ("qwen3_vl", 128)])],
+)
+def test_images(tiny_model, tmp_path, family, fused_rows, uncompiled, monkeypatch):
+    monkeypatch.setattr(paged_decoder, "MAX_ROWS", fused_rows)
     groups = image_groups(tiny_model(family), write_rows(tmp_path / "rows.parquet"))
     replay = Replay(tiny_model(family), groups=groups, dtype=DTYPE_NAME, device=DEVICE)
     sampling = Sampling(4, stop_token_ids=frozenset([IMAGE_TOKEN, IMAGE_TOKEN + 1]))
@@ -153,3 +158,13 @@ def test_a_wrong_decode_kernel_stops_the_run_at_its_start(tiny_model, uncompiled
     monkeypatch.setattr(paged, "attend", lambda queries, *_, **__: queries.clone())
     with pytest.raises(RunError, match="the decode kernel did not give"):
         make_engine(tiny_model())
+
+
+@slow
+def test_the_trial_also_covers_the_layers_of_many_rows(tiny_model, uncompiled, monkeypatch):
+    write = paged.write
+    monkeypatch.setattr(
+        paged, "write", lambda keys, values, *at: write(keys, -values if len(keys) == 4 else values, *at)
+    )
+    with pytest.raises(RunError, match="the decoding of many rows did not give"):
+        make_engine(tiny_model(), max_num_seqs=256)

@@ -55,7 +55,7 @@ class PagedDecoder:
         self._prompts: dict[Context, _Prompt] = {}
         self._rows: list[_Row] = []
         self._spread = max(PROGRAMS_PER_PROCESSOR * chip_of(device).processors // model.heads[1], 1)
-        self._fuses = can_fuse(model)
+        self.max_fused_rows = MAX_ROWS if can_fuse(model) else 0
 
         max_rows, zeros = bucket_of(max_rows), functools.partial(torch.zeros, dtype=torch.int64, device=device)
         self._columns, self._pages, self._step = zeros(9, max_rows), zeros(MAX_PAGES), zeros(1)
@@ -106,9 +106,10 @@ class PagedDecoder:
         num_steps = min(BURST_STEPS, max(r.sampling.max_tokens - len(g.token_ids) for r, g in jobs))
         kinds = tuple(sorted({request.sampling.noise for request, _ in jobs}, key=repr))
         order, bucket = self._prepare(jobs, kinds, num_steps), bucket_of(len(jobs))
-        step = functools.partial(self._advance, bucket, kinds)
+        variant = kinds, bucket <= self.max_fused_rows
+        step = functools.partial(self._advance, bucket, *variant)
         for _ in range(num_steps):
-            self._graphs.run(bucket, kinds, step) if self._graphs else step()
+            self._graphs.run(bucket, variant, step) if self._graphs else step()
         token_ids, logprobs = self._results[:num_steps, :, : len(jobs)].cpu()[..., np.argsort(order)].permute(1, 2, 0)
         return list(zip(token_ids.long().tolist(), logprobs.tolist(), strict=True))
 
@@ -154,7 +155,7 @@ class PagedDecoder:
         self._step.zero_()
         return [number for members in groups.values() for number in members]
 
-    def _advance(self, bucket: int, kinds: tuple[Sampling, ...]) -> None:
+    def _advance(self, bucket: int, kinds: tuple[Sampling, ...], fuses: bool) -> None:
         """One step. A graph repeats it, so it reads nothing but the buffers, and never waits for a value."""
         token_ids, first, last, prompt_length, shift, first_page, slots_used, seeds, kind = self._columns[:, :bucket]
         indices = torch.minimum(first + self._step, last)
@@ -179,7 +180,7 @@ class PagedDecoder:
             self._write(addresses, key, value, layer)
             return attend(query[0].transpose(0, 1), layer).transpose(0, 1)[None]
 
-        if self._fuses and bucket <= MAX_ROWS:
+        if fuses:
             states = fused_hidden_states(model, token_ids, positions, addresses, self.pool.layer_stride, attend)
         else:
             states = model.hidden_states(token_ids[None], positions[None], write_and_attend)[0]

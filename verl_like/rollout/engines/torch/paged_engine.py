@@ -23,6 +23,10 @@ class PagedEngine(TorchEngine):
         self._max_pages = min(pages_for(kv_tokens) if kv_tokens else MAX_PAGES, MAX_PAGES - 1)
         super().__init__(model, max_num_seqs, prefill_tokens)
         require(self._decodes_rightly, "the decode kernel")
+        if 0 < (limit := self._paged.max_fused_rows) < max_num_seqs:
+            self._paged.max_fused_rows = 0
+            require(self._decodes_rightly, "the decoding of many rows")
+            self._paged.max_fused_rows = limit
 
     def _free_memory(self) -> None:
         self._paged.clear()
