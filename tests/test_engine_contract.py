@@ -118,6 +118,12 @@ class Subject:
             assert len(own) == len(generation.token_ids) and generation.logprobs == pytest.approx(own, abs=1e-4)
 
 
+def tries(aim):
+    """On a busy machine, a call may reach a server too early or too late for its aim. Each try must be right."""
+    yield from range(20)
+    pytest.fail(f"No try managed to {aim}.")
+
+
 SERVERS = ["vllm", "vllm+lora", "sglang", "sglang+lora", "stock+lora"]
 
 
@@ -193,9 +199,11 @@ def test_greedy_and_truncated_sampling(subject, sampling, most_likely):
 
 def test_an_aborted_request_returns_its_tokens_and_can_be_continued(subject):
     requests = make_requests(Sampling(100), n=1)
-    parts = subject.generate(requests, subject.engine.abort)
-    assert all(part.finish_reason == "abort" and 0 < len(part.token_ids) < 100 for part in parts)
-    subject.assert_right(requests, parts)
+    for _ in tries("abort every response midway"):
+        parts = subject.generate(requests, subject.engine.abort)
+        subject.assert_right(requests, parts)
+        if all(part.finish_reason == "abort" and 0 < len(part.token_ids) < 100 for part in parts):
+            break
     rest = [
         dataclasses.replace(request, token_ids=(*request.token_ids, *part.token_ids), sampling=Sampling(2))
         for request, part in zip(requests, parts, strict=True)
@@ -209,14 +217,12 @@ def test_an_aborted_request_returns_its_tokens_and_can_be_continued(subject):
 
 def test_a_response_that_spans_an_update_has_the_right_version_and_logprob_on_every_token(subject):
     requests = make_requests(Sampling(100, 0.6), n=1)
-    # On a busy machine a server may get the update before a response begins, or after it ends. Every try must be right.
-    for _ in range(10):
+    for _ in tries("have every response span the update"):
         generations = subject.generate(requests, subject.update)
         assert all(len(g.token_ids) == 100 and g.versions == sorted(g.versions) for g in generations)
         subject.assert_right(requests, generations)
         if all(len(set(generation.versions)) == 2 for generation in generations):
-            return
-    pytest.fail("In no try did every response span the update.")
+            break
 
 
 def test_an_update_also_reaches_requests_that_are_still_queued(subject):
@@ -227,9 +233,11 @@ def test_an_update_also_reaches_requests_that_are_still_queued(subject):
         await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         return await subject.update(), await asyncio.gather(*running)
 
-    version, generations = subject.run(run())
-    assert {generation.versions[0] for generation in generations} == {version - 1, version}
-    subject.assert_right(requests, generations)
+    for _ in tries("begin some responses before the update and some after it"):
+        version, generations = subject.run(run())
+        subject.assert_right(requests, generations)
+        if {generation.versions[0] for generation in generations} == {version - 1, version}:
+            break
 
 
 def test_requests_wait_through_a_sleep_and_cancelled_ones_are_dropped(subject):
